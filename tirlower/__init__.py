@@ -1,0 +1,1 @@
+"""Lowers TVM schedules to race-free Hopper kernels, and explains every barrier."""

@@ -1,0 +1,29 @@
+"""Every error that tirlower raises on purpose."""
+
+
+class TirlowerError(Exception):
+    """The base of every error. Its message names the cause and, where there is one, the remedy."""
+
+
+class ScheduleError(TirlowerError):
+    """The schedule asks for something that cannot be lowered safely."""
+
+
+class PassOrderError(TirlowerError):
+    """A pipeline lists its passes in an unsound order."""
+
+
+class SimulationError(TirlowerError):
+    """The simulator met a fault in the kernel, or something that it cannot run."""
+
+
+class RaceError(SimulationError):
+    """A barrier, fence or wait is missing."""
+
+
+class DeadlockError(SimulationError):
+    """Some threads wait for something that will never happen."""
+
+
+class TirlowerWarning(UserWarning):
+    """Something was asked for and not obtained."""
