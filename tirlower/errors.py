@@ -1,8 +1,17 @@
 """Every error that tirlower raises on purpose."""
 
+import tvm_ffi
+
 
 class TirlowerError(Exception):
     """The base of every error. Its message names the cause and, where there is one, the remedy."""
+
+    def __init_subclass__(cls) -> None:
+        # Unless it is registered, an error that crosses TVM's C++ (out of a pass, say) comes back as a RuntimeError.
+        tvm_ffi.register_error(cls)
+
+
+tvm_ffi.register_error(TirlowerError)
 
 
 class ScheduleError(TirlowerError):

@@ -1,0 +1,1 @@
+"""The lowering passes, one to a file."""

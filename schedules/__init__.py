@@ -1,0 +1,1 @@
+"""Schedules, and the primitives that they are written with."""

@@ -1,0 +1,23 @@
+"""Limits and sizes of a Hopper GPU."""
+
+WARP_THREADS = 32
+WARPGROUP_WARPS = 4
+WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
+
+SM_COUNT = 132  # an H100 SXM or H200; planning assumes it, and a launch uses the real count
+SHARED_MEMORY_BYTES = 232_448  # the most that one CTA can have
+REGISTERS_PER_SM = 65_536
+MAX_REGISTERS_PER_THREAD = 255
+NAMED_BARRIERS = 16
+MAX_CLUSTER_CTAS = 8
+
+MMA_ROWS = 64
+MMA_COLUMN_STEP = 8
+MMA_MAX_COLUMNS = 256
+MMA_DEPTH_BYTES = 32
+
+TMA_ALIGNMENT = 16  # of a tensor's base and strides, in bytes
+TMA_SHARED_ALIGNMENT = 128
+TMA_MAX_BOX_SIDE = 256
+TMA_MAX_RANK = 5
+SWIZZLE_SPANS = (128, 64, 32)  # bytes in a swizzled row; the pattern repeats every eight rows

@@ -1,0 +1,27 @@
+"""The keys through which schedules speak to passes, and passes to each other."""
+
+# On the outer loop of a nest.
+TILE_OP = "tirlower.tile_op"  # one of the three kinds below
+COPY = "copy"
+MMA = "mma"
+ELEMENTWISE = "elementwise"
+EVICT = "tirlower.evict"  # on a copy: "first" or "last", how soon L2 should give its lines up
+
+# On a serial loop: how many slots each shared tile that is allocated inside it gets.
+STAGES = "tirlower.stages"
+
+# On a loop bound to blockIdx, about that axis.
+PERSISTENT = "tirlower.persistent"  # walk the grid with resident CTAs, in bands of this many tiles along this axis
+CLUSTER = "tirlower.cluster"  # this many neighbours along this axis form a cluster
+
+# On any loop bound to blockIdx, about the whole kernel.
+WARPGROUPS = "tirlower.warpgroups"  # how many warpgroups share a tile's rows
+SPECIALIZE = "tirlower.specialize"  # give the loads warps of their own; 2 adds a second team, on alternate tiles
+
+# AttrStmt keys that passes write.
+ROLE = "tirlower.role"  # node: the name of the warps that run the body
+SYNC = "tirlower.sync"  # see tirlower.ir.syncs
+
+# PrimFunc attributes.
+TILED = "tirlower.tiled"  # the function holds a kernel that LowerTiles has spread over threads
+REMARKS = "tirlower.remarks"  # see tirlower.ir.remarks
