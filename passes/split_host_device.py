@@ -1,0 +1,72 @@
+"""Make each kernel a function of its own, with its shared buffers still apart.
+
+TVM's pass also fixes the launch's size of dynamic shared memory, and aborts on a second dynamic buffer. So it is not
+shown the buffers; MergeSharedMemoryAllocations sets the size afterwards.
+"""
+
+import tvm
+from tvm import ir, tirx
+
+from tirlower.errors import ScheduleError
+from tirlower.ir.annotations import TILED
+from tirlower.ir.arena import storages
+from tirlower.ir.launches import is_kernel, launched_kernel
+from tirlower.ir.nodes import find, is_shared, map_bodies, sequence, variables, with_body
+from tirlower.ir.shields import HiddenAllocations
+from tirlower.passes.base import Fact, LoweringPass
+
+
+class SplitHostDevice(LoweringPass):
+    needs = frozenset({Fact.FLAT_BUFFERS})
+    gives = frozenset({Fact.SPLIT})
+
+    def transform_module(self, mod: tvm.IRModule) -> tvm.IRModule:
+        hidden = HiddenAllocations()
+        functions = {
+            name: hidden.hide(_allocate_inside_kernels(func)) if isinstance(func, tirx.PrimFunc) else func
+            for name, func in mod.functions.items()
+        }
+        split = tirx.transform.SplitHostDevice()(tvm.IRModule(functions, mod.attrs, mod.global_infos))
+        tiled = {
+            launched_kernel(call)
+            for func in split.functions.values()
+            if TILED in func.attrs
+            for call in find(func.body, ir.Call)
+        }
+        functions = dict(split.functions.items())
+        for name, func in functions.items():
+            if isinstance(func, tirx.PrimFunc):
+                revealed = hidden.reveal(func)
+                functions[name] = revealed.with_attr(TILED, True) if name.name_hint in tiled else revealed
+        return tvm.IRModule(functions, split.attrs, split.global_infos)
+
+
+def _allocate_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Move each shared buffer that is declared on the host into the kernel that uses it."""
+    if is_kernel(func):
+        return func
+    waiting: list[tirx.Stmt] = []
+    taken: set[tirx.Buffer] = set()
+    owners = {buffer: owner for buffer, (owner, _) in storages(func.body).items()}
+
+    def move(stmt: tirx.Stmt) -> tirx.Stmt:
+        if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer) and is_shared(stmt.buffer) and stmt.buffer in owners:
+            waiting.append(stmt)
+            return tirx.Evaluate(0)
+        if not (isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in ("thread_extent", "device_scope", "target")):
+            return map_bodies(stmt, move)
+        if not waiting:
+            return stmt
+        used = {owners[var] for var in variables(stmt) if var in owners}
+        mine = [declaration for declaration in waiting if owners[declaration.buffer] in used]
+        for declaration in mine:
+            if declaration.buffer in taken:
+                raise ScheduleError(
+                    f"Two kernels use the shared buffer {declaration.buffer.name}, but shared memory does not outlive "
+                    "a launch. Compute it inside each kernel, or keep it in global memory."
+                )
+            taken.add(declaration.buffer)
+        return with_body(stmt, sequence([*mine, stmt.body]))
+
+    body = move(func.body)
+    return func.with_body(body) if taken else func

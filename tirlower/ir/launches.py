@@ -1,0 +1,16 @@
+"""Kernels and their launches, once host and device are split."""
+
+from tvm import ir, tirx
+
+from tirlower.ir.nodes import callee
+
+LAUNCH_PARAMS = "tirx.kernel_launch_params"  # on a kernel: the tags of the launch arguments that follow its own
+
+
+def is_kernel(func: object) -> bool:
+    return isinstance(func, tirx.PrimFunc) and LAUNCH_PARAMS in func.attrs
+
+
+def launched_kernel(call: ir.Call) -> str | None:
+    """The name of the kernel that a host's call launches, if it launches one."""
+    return str(call.args[0].value) if callee(call) == "tirx.call_ffi_kernel" else None

@@ -1,0 +1,60 @@
+"""Temporary edits that keep one of TVM's passes from mishandling a buffer, and their undoing."""
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from tirlower.ir.nodes import callee, find, is_shared, rewrite, sequence
+
+_TOUCH = "tirlower_touch"
+_HIDDEN = "tirlower_hidden_allocation"
+
+
+def touch(value: ir.Expr) -> tirx.Stmt:
+    """A statement that does nothing but mention a load or a pointer."""
+    return tirx.Evaluate(tirx.call_extern("int32", _TOUCH, value))
+
+
+def without_touches(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    def drop(stmt: tirx.Evaluate) -> tirx.Stmt:
+        return tirx.Evaluate(0) if _calls(stmt.value, _TOUCH) else stmt
+
+    return func.with_body(rewrite(func.body, tirx.Evaluate, drop))
+
+
+class HiddenAllocations:
+    """Makes shared allocations look like views of memory that someone else owns, which TVM's passes leave alone."""
+
+    def __init__(self) -> None:
+        self._annotations: list[Any] = []
+
+    def hide(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        def disguise(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+            if not is_shared(stmt.buffer):
+                return stmt
+            number = tirx.const(len(self._annotations), "int32")
+            self._annotations.append(stmt.annotations)
+            data = ir.Call("tirx.call_extern", [ir.StringImm(_HIDDEN), number], ret_ty=stmt.buffer.data.ty)
+            # StorageRewrite drops a view that has no load or store.
+            use = touch(stmt.buffer[(0,) * len(stmt.buffer.shape)])
+            return sequence([tirx.DeclBuffer(stmt.buffer, data=data), use])
+
+        if not any(is_shared(stmt.buffer) for stmt in find(func.body, tirx.AllocBuffer)):
+            return func
+        return func.with_body(rewrite(func.body, tirx.AllocBuffer, disguise))
+
+    def reveal(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        def restore(stmt: tirx.Stmt) -> tirx.Stmt:
+            if isinstance(stmt, tirx.Evaluate):
+                return tirx.Evaluate(0) if _calls(stmt.value, _TOUCH) else stmt
+            if not _calls(stmt.data, _HIDDEN):
+                return stmt
+            return tirx.AllocBuffer(stmt.buffer, annotations=self._annotations[int(stmt.data.args[1])])
+
+        if not self._annotations:
+            return func
+        return func.with_body(rewrite(func.body, (tirx.DeclBuffer, tirx.Evaluate), restore))
+
+
+def _calls(expr: ir.Expr, name: str) -> bool:
+    return callee(expr) == "tirx.call_extern" and expr.args[0].value == name
