@@ -1,0 +1,151 @@
+"""Turn a Product into a Schedule: plan it, and write one kernel for each case that only the call can tell apart.
+
+    if every size is positive:
+        if K == 0:                          the epilogue alone
+        elif a stride that TMA cannot serve:  one kernel, whose threads move those tiles
+        elif M <= 64: ...                   narrow tiles
+        else: ...
+
+Each test appears only when the size or stride is symbolic.
+"""
+
+import dataclasses
+import json
+
+from tvm import ir, s_tir, tirx
+
+from tirlower import hardware
+from tirlower.errors import ScheduleError
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, find
+from tirlower.ir.remarks import with_remarks
+from tirlower.schedules import planner
+from tirlower.schedules.config import Config, ConfigLike, whole_number
+from tirlower.schedules.nests import guarded
+from tirlower.schedules.problem import Problem
+from tirlower.schedules.product import Product, as_expr, distinct, realigned, tma_condition
+from tirlower.schedules.tiling import TiledKernel
+
+_PLANS = "tirlower.plans"  # a PrimFunc attribute: the problem and Config of each kernel, as JSON
+
+# What the planner assumes of sizes that it cannot see.
+_USUAL_SIDE = 4096
+_USUAL_GROUP_ROWS = 1024
+_USUAL_BATCHES = 8
+
+_CALL_OPERATIONS = 12  # exp, erf and the like, in multiply-adds
+
+
+def schedule_product(
+    product: Product, config: ConfigLike, expected_m: int | None, groups: int | None = None
+) -> s_tir.Schedule:
+    config = Config.of(config)
+    rows = None if expected_m is None else whole_number(expected_m, "expected_m")
+    problem = _problem(product, rows, groups)
+    if constant(product.m) is None and rows is None and groups is None and config == Config():
+        plans = planner.plan_row_ranges(problem)
+    else:
+        plans = [(None, planner.rank(problem, config)[0])]
+
+    product = _aligned_for_tma(product)
+    kernels: list[TiledKernel] = []
+
+    def kernel(variant: Product, plan: planner.Plan) -> tirx.Stmt:
+        kernels.append(TiledKernel(variant, plan.choice, f"_{len(kernels)}" if kernels else ""))
+        return kernels[-1].body
+
+    sizes = [product.batches, product.m, product.n]
+    if any(constant(size) == 0 for size in sizes):
+        body = tirx.Evaluate(0)
+    else:
+        body = kernel(product, plans[-1][1])
+        for most_rows, plan in reversed(plans[:-1]):
+            body = tirx.IfThenElse(product.m <= most_rows, kernel(product, plan), body)
+        if claims := distinct(claim for tensor in _moved(product) for claim in tma_condition(tensor) or []):
+            body = tirx.IfThenElse(tirx.all(*claims), body, kernel(product, _modest(plans[-1][1], config)))
+        if constant(product.k) is None:
+            no_terms = dataclasses.replace(product, k=as_expr(0))
+            body = tirx.IfThenElse(product.k > 0, body, kernel(no_terms, _modest(plans[-1][1], config)))
+        body = guarded([size > 0 for size in sizes if constant(size) is None], body)
+
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    record = [[most, dataclasses.asdict(plan.problem), str(plan.config), str(config)] for most, plan in plans]
+    func = tirx.PrimFunc(product.params, root).with_attrs({**product.attrs, "s_tir": True, _PLANS: json.dumps(record)})
+    sch = s_tir.Schedule(with_remarks(func, [remark for _, plan in plans for remark in plan.remarks]))
+    for each in kernels:
+        each.mark(sch)
+    return sch
+
+
+def plans(sch: s_tir.Schedule) -> list[tuple[int | None, planner.Plan]]:
+    """What the planner chose for a built-in schedule: each Plan, after the largest M that it serves (None: any)."""
+    return [(most, planner.rank(problem, chosen)[0]) for most, problem, chosen, _ in _recorded(sch)]
+
+
+def candidates(sch: s_tir.Schedule) -> list[planner.Plan]:
+    """The planner's ranking for a built-in schedule, fastest first, within the config that it was given."""
+    (_, problem, _, asked), *others = _recorded(sch)
+    if others:
+        raise ScheduleError("This schedule holds a kernel for each range of M. Give expected_m to rank for one M.")
+    return list(planner.rank(problem, asked))
+
+
+def _recorded(sch: s_tir.Schedule) -> list[tuple[int | None, Problem, Config, Config]]:
+    attrs = sch.mod["main"].attrs
+    if _PLANS not in attrs:
+        raise ScheduleError("The planner did not make this schedule. Use matmul, grouped_gemm or auto on a product.")
+    return [
+        (
+            most,
+            Problem(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}),  # type: ignore[arg-type]
+            Config.parse(chosen),
+            Config.parse(asked),
+        )
+        for most, fields, chosen, asked in json.loads(str(attrs[_PLANS]))
+    ]
+
+
+def _modest(plan: planner.Plan, config: Config) -> planner.Plan:
+    """A plan for a rare case. It has no clusters, which tiles that threads load could not use."""
+    single = config.replace(cluster_m=1, cluster_n=1, ping_pong=bool(config.ping_pong))
+    return planner.rank(plan.problem, single)[0]
+
+
+def _moved(product: Product) -> list[tirx.Buffer]:
+    """The tensors whose tiles are copied: without terms to sum, the operands are never read."""
+    operands = {product.a.source, product.b.source} if constant(product.k) == 0 else set()
+    return [tensor for tensor in product.tiled_tensors() if tensor not in operands]
+
+
+def _aligned_for_tma(product: Product) -> Product:
+    tensors = [tensor for tensor in _moved(product) if tma_condition(tensor) is not None]
+    return realigned(product, tensors, hardware.TMA_ALIGNMENT)
+
+
+def _problem(product: Product, expected_m: int | None, groups: int | None) -> Problem:
+    def size(extent: ir.Expr, otherwise: int) -> int:
+        known = constant(extent)
+        return max(otherwise if known is None else known, 1)
+
+    inputs = [dtype_of(load) for load in product.tile_inputs()]
+    staged = [out.buffer for out in product.outputs if product.is_staged(out.buffer, out.indices)]
+    aliased = [element_bytes(output) for output in staged if len(staged) == 1 and dtype_of(output) in inputs]
+    values = [output.value for output in product.outputs]
+    arithmetic = find(values, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.Select, tirx.Cast))
+    usual_rows = _USUAL_GROUP_ROWS if groups else _USUAL_SIDE
+    return Problem(
+        m=size(product.m, usual_rows if expected_m is None else expected_m),
+        n=size(product.n, _USUAL_SIDE),
+        k=size(product.k, _USUAL_SIDE),
+        batches=groups or size(product.batches, _USUAL_BATCHES),
+        operand_bytes=element_bytes(product.a),
+        a_transposed=product.is_transposed(product.a),
+        b_transposed=product.is_transposed(product.b),
+        block_scaled=product.block_scales is not None,
+        outputs=tuple(map(element_bytes, staged)),
+        inputs=tuple(map(element_bytes, product.tile_inputs())),
+        aliased=tuple(aliased),
+        epilogue_operations=len(arithmetic) + _CALL_OPERATIONS * len(find(values, (ir.Call, tirx.Div))),
+        grouped=product.routing is not None,
+        row_alignment=product.routing.row_alignment if product.routing else 0,
+        threaded=any(tma_condition(operand.source) is None for operand in (product.a, product.b)),
+    )

@@ -1,0 +1,151 @@
+"""What the planner knows of a product, and what the hardware allows for it. Plain numbers, and no IR."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tirlower import hardware
+from tirlower.schedules.config import Config
+from tirlower.schedules.hopper import MAX_BAND, MAX_WARPGROUPS
+
+SCALE_BLOCK = 128  # a block scale spans this many elements of K, and of N for B
+GROUP_ALIGNMENT = 128  # in contiguous mode, groups start on multiples of this many rows
+
+_ACCUMULATOR_REGISTERS = {1: 208, 2: 208, 3: 128}  # what a thread can spare, by the number of computing warpgroups
+_SLOT_BARRIER_BYTES = 16
+_ARENA_SLACK_BYTES = 256  # alignment between small buffers
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Sizes that are not known until the call hold their expected values."""
+
+    m: int  # rows in each batch or group
+    n: int
+    k: int
+    batches: int = 1
+    operand_bytes: int = 2
+    a_transposed: bool = False  # M is contiguous
+    b_transposed: bool = False  # N is contiguous
+    block_scaled: bool = False
+    outputs: tuple[int, ...] = (2,)  # the element size of each output
+    inputs: tuple[int, ...] = ()  # the element size of each full-tile input of the epilogue
+    aliased: tuple[int, ...] = ()  # the element size of each output that overwrites an input's tile
+    epilogue_operations: int = 1
+    grouped: bool = False  # whether a tile runs, and with which weights, depends on its rows
+    row_alignment: int = 0  # if set, a tile's height must divide it
+    threaded: bool = False  # TMA cannot address an operand, so threads load it
+
+
+class Choice(NamedTuple):
+    """A Config with every field set."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warpgroups: int
+    ping_pong: bool
+    promote: bool
+    persistent: bool
+    specialize: bool
+    store_columns: int
+    store_slots: int = 1
+    stages: int = 1
+    cluster_m: int = 1
+    cluster_n: int = 1
+    band: int = 1
+    band_axis: str = "m"
+    evict_a: str = "normal"
+    evict_b: str = "normal"
+    evict_c: str = "normal"
+
+    def config(self) -> Config:
+        return Config(**self._asdict())
+
+
+def stage_bytes(problem: Problem, choice: Choice) -> int:
+    """Shared memory for one slot of the operand ring."""
+    scales = 4 * (choice.tile_m + SCALE_BLOCK // 4) if problem.block_scaled else 0
+    return (choice.tile_m + choice.tile_n) * choice.tile_k * problem.operand_bytes + scales + _SLOT_BARRIER_BYTES
+
+
+def staging_bytes(problem: Problem, choice: Choice) -> int:
+    """Shared memory for the epilogue's tiles."""
+    teams = 2 if choice.ping_pong else 1
+    input_slots = max(choice.store_slots, teams)
+    per_element = sum(problem.inputs) * input_slots
+    per_element += (sum(problem.outputs) - sum(problem.aliased)) * choice.store_slots * teams
+    barriers = len(problem.inputs) * input_slots * _SLOT_BARRIER_BYTES
+    return choice.tile_m * choice.store_columns * per_element + barriers
+
+
+def stages_that_fit(problem: Problem, choice: Choice) -> int:
+    free = hardware.SHARED_MEMORY_BYTES - _ARENA_SLACK_BYTES - staging_bytes(problem, choice)
+    return free // stage_bytes(problem, choice)
+
+
+def accumulator_registers(choice: Choice) -> int:
+    tiles = 2 if choice.promote else 1
+    return tiles * choice.tile_m * choice.tile_n // (choice.warpgroups * hardware.WARPGROUP_THREADS)
+
+
+def objection(problem: Problem, choice: Choice) -> str | None:
+    """Why the hardware cannot run this choice, and the remedy. The depth of the ring is not judged."""
+    return _tile_objection(problem, choice) or _role_objection(choice) or _memory_objection(problem, choice)
+
+
+def _tile_objection(problem: Problem, choice: Choice) -> str | None:
+    tile_m, tile_n, tile_k = choice.tile_m, choice.tile_n, choice.tile_k
+    if tile_m % (hardware.MMA_ROWS * choice.warpgroups):
+        return f"tile_m={tile_m} must be a multiple of {hardware.MMA_ROWS} for each of {choice.warpgroups} warpgroup(s)"
+    if tile_n % hardware.MMA_COLUMN_STEP or tile_n > hardware.MMA_MAX_COLUMNS:
+        return f"tile_n={tile_n} must be a multiple of {hardware.MMA_COLUMN_STEP}, at most {hardware.MMA_MAX_COLUMNS}"
+    depth, widest = tile_k * problem.operand_bytes, max(hardware.SWIZZLE_SPANS)
+    if depth not in hardware.SWIZZLE_SPANS and depth % widest:
+        return f"tile_k={tile_k} spans {depth} bytes, and must span 32, 64 or a multiple of {widest}"
+    if problem.b_transposed and problem.operand_bytes == 2 and tile_n % 16:
+        return f"tile_n={tile_n} must be a multiple of 16 when B is stored [K, N]"
+    if problem.block_scaled and (SCALE_BLOCK % tile_k or not choice.promote):
+        return f"block scales need promote=true and a tile_k that divides {SCALE_BLOCK}"
+    if problem.row_alignment % tile_m:
+        return (
+            f"a tile of {tile_m} rows could hold two groups, which start on any multiple of {problem.row_alignment}; "
+            f"use a tile_m that divides {problem.row_alignment}"
+        )
+    if tile_n % choice.store_columns or choice.store_columns % hardware.MMA_COLUMN_STEP:
+        return f"store_columns={choice.store_columns} must be a multiple of 8 that divides tile_n={tile_n}"
+    return None
+
+
+def _role_objection(choice: Choice) -> str | None:
+    if choice.warpgroups > MAX_WARPGROUPS:
+        return f"warpgroups={choice.warpgroups} must be at most {MAX_WARPGROUPS}"
+    if choice.ping_pong and not (choice.warpgroups == 1 and choice.persistent and choice.specialize):
+        return "ping_pong needs warpgroups=1, persistent=true and specialize=true"
+    if choice.cluster_m * choice.cluster_n not in (1, 2, 4, hardware.MAX_CLUSTER_CTAS):
+        return f"cluster={choice.cluster_m}x{choice.cluster_n} must hold 1, 2, 4 or {hardware.MAX_CLUSTER_CTAS} CTAs"
+    if choice.band > MAX_BAND:
+        return f"band={choice.band} must be at most {MAX_BAND}"
+    return None
+
+
+def _memory_objection(problem: Problem, choice: Choice) -> str | None:
+    tile = f"tile={choice.tile_m}x{choice.tile_n}x{choice.tile_k}"
+    if choice.ping_pong and problem.inputs and choice.store_slots % 2 and _is_chunked(choice):
+        return "ping_pong with a full-tile input needs an even store_slots, or store_columns equal to tile_n"
+    if stages_that_fit(problem, choice) < 1:
+        needed = stage_bytes(problem, choice) + staging_bytes(problem, choice)
+        return (
+            f"{tile} needs {needed:,} bytes of shared memory for one stage and the output, and a CTA has "
+            f"{hardware.SHARED_MEMORY_BYTES:,}; use a smaller tile"
+        )
+    registers, limit = accumulator_registers(choice), _ACCUMULATOR_REGISTERS[choice.warpgroups]
+    if registers > limit:
+        return (
+            f"{tile} on {choice.warpgroups} warpgroup(s) needs {registers} accumulator registers a thread, and "
+            f"{limit} can be spared; use a smaller tile"
+        )
+    return None
+
+
+def _is_chunked(choice: Choice) -> bool:
+    return choice.store_columns < choice.tile_n or choice.store_slots > 1

@@ -1,0 +1,130 @@
+"""A matrix product and its epilogue, before any tiling. Every built-in schedule starts from one."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import ir, tirx
+from tvm_ffi import structural_equal
+
+from tirlower import hardware
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, substitute, variables
+from tirlower.schedules.dtypes import OUTPUT_TYPES, itemsize
+
+
+def index_var(name: str) -> tirx.Var:
+    return tirx.Var(name, "int32")
+
+
+def as_expr(value: Any) -> ir.Expr:
+    return tirx.const(value, "int32") if isinstance(value, int) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Axes:
+    """The variables that a product's expressions are written in."""
+
+    batch: tirx.Var = field(default_factory=lambda: index_var("batch"))
+    row: tirx.Var = field(default_factory=lambda: index_var("row"))
+    column: tirx.Var = field(default_factory=lambda: index_var("column"))
+    depth: tirx.Var = field(default_factory=lambda: index_var("depth"))
+    total: tirx.Var = field(default_factory=lambda: tirx.Var("total", "float32"))  # the finished sum
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """What a grouped product reads from its index tensor. Here `row` stands for a tile's first row."""
+
+    scalars: list[tuple[tirx.Var, ir.Expr]]
+    live: ir.Expr  # whether the tile runs
+    row_limit: ir.Expr | None = None  # if set, rows from here on belong to another group
+    row_alignment: int = 0  # if set, the group changes only at multiples of this many rows
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """total = sum over depth of a * b, for each batch, row and column; then each of `outputs` is stored."""
+
+    params: list[tirx.Var]
+    axes: Axes
+    batches: ir.Expr
+    m: ir.Expr
+    n: ir.Expr
+    k: ir.Expr
+    a: ir.TensorLoad
+    b: ir.TensorLoad
+    outputs: list[tirx.BufferStore]
+    block_scales: tuple[ir.TensorLoad, ir.TensorLoad] | None = None  # A's and B's; each term is multiplied by both
+    routing: Routing | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    def is_transposed(self, operand: ir.TensorLoad) -> bool:
+        """Whether K is not the operand's contiguous axis."""
+        return self.axes.depth not in variables(operand.indices[-1])
+
+    def epilogue_loads(self) -> list[ir.TensorLoad]:
+        return distinct(load for output in self.outputs for load in find(output.value, ir.TensorLoad))
+
+    def tile_inputs(self) -> list[ir.TensorLoad]:
+        """The epilogue's inputs that are laid out like the output, and so can be staged in shared memory."""
+        return [load for load in self.epilogue_loads() if self.is_staged(load.source, load.indices)]
+
+    def is_staged(self, buffer: tirx.Buffer, indices: Sequence[ir.Expr]) -> bool:
+        row, column = self.axes.row, self.axes.column
+        walked = [index for index in indices if variables(index) & {row, column}]
+        if len(walked) != 2 or not indices[-1].same_as(column) or find(list(indices), ir.TensorLoad):
+            return False
+        base = variables(walked[0]) - {row}
+        is_box = walked[0].same_as(row) or (self.routing is not None and column not in base)
+        return is_box and dtype_of(buffer) in OUTPUT_TYPES
+
+    def tiled_tensors(self) -> list[tirx.Buffer]:
+        """The tensors that move through shared memory a tile at a time."""
+        loads = [self.a, self.b, *self.tile_inputs()]
+        stores = [store.buffer for store in self.outputs if self.is_staged(store.buffer, store.indices)]
+        return distinct([load.source for load in loads] + stores)
+
+
+def distinct(nodes: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    for node in nodes:
+        if not any(same(node, other) for other in found):
+            found.append(node)
+    return found
+
+
+def same(left: Any, right: Any) -> bool:
+    if isinstance(left, tirx.Var):
+        return bool(left.same_as(right))
+    return bool(structural_equal(left, right))
+
+
+def tensor(name: str, shape: Sequence[Any], dtype: str, strides: Sequence[Any] = (), alignment: int = 0) -> tirx.Buffer:
+    """A parameter. Unless told otherwise, it asks for no more alignment than its element's."""
+    sizes, steps = [as_expr(size) for size in shape], [as_expr(step) for step in strides]
+    return tirx.decl_buffer(sizes, dtype, name, strides=steps or None, data_alignment=alignment or itemsize(dtype))
+
+
+def realigned(product: Product, tensors: Iterable[tirx.Buffer], alignment: int) -> Product:
+    """The same product, with these parameters declared to start on a multiple of `alignment` bytes."""
+    new = {old: tensor(old.name, old.shape, dtype_of(old), old.strides, alignment) for old in tensors}
+    return dataclasses.replace(
+        product,
+        params=[new.get(param, param) for param in product.params],
+        a=substitute(product.a, new),
+        b=substitute(product.b, new),
+        outputs=[substitute(output, new) for output in product.outputs],
+    )
+
+
+def tma_condition(buffer: tirx.Buffer) -> list[ir.Expr] | None:
+    """What must hold at the call for TMA to address `buffer`, or None if it never can."""
+    step = hardware.TMA_ALIGNMENT // element_bytes(buffer)
+    if len(buffer.strides) and constant(buffer.strides[-1]) != 1:
+        return None
+    pitches = list(buffer.strides)[:-1] if len(buffer.strides) else [buffer.shape[-1]]
+    if any((constant(pitch) or 0) % step for pitch in pitches):
+        return None
+    symbolic = [pitch for pitch in pitches if constant(pitch) is None]
+    return [claim for pitch in symbolic for claim in (tirx.EQ(pitch % step, tirx.const(0, dtype_of(pitch))), pitch > 0)]

@@ -1,0 +1,137 @@
+"""Write a product out tile by tile, and ask for what the Config says.
+
+    for batch, m_tile, n_tile:                  one CTA each
+        <scalars from an index tensor>; if <the tile is live>:
+            acc = 0
+            for k_tile:                         pipelined
+                A_shared, B_shared = ...        zero past the edge, so every stage is a whole tile
+                acc += A_shared @ B_shared
+            <the epilogue>
+
+The loops are written directly, because TVM's own primitives cannot pad every ragged or symbolic shape to whole tiles.
+"""
+
+import math
+
+from tvm import ir, s_tir, tirx
+
+from tirlower.ir.nodes import constant, dtype_of, sequence, substitute
+from tirlower.schedules import hopper
+from tirlower.schedules.dtypes import FLOAT32
+from tirlower.schedules.epilogue import Epilogue
+from tirlower.schedules.nests import NestWriter, guarded, loop, padded
+from tirlower.schedules.problem import SCALE_BLOCK, Choice
+from tirlower.schedules.product import Product, as_expr, index_var
+
+
+class TiledKernel:
+    """`body` is the sequential loop nest. `mark` binds and annotates it, once it is in a Schedule."""
+
+    def __init__(self, product: Product, choice: Choice, suffix: str = "") -> None:
+        self._product, self._choice, self._writer = product, choice, NestWriter(suffix)
+        self._i, self._j, self._k = map(index_var, "ijk")
+        batch, m_tile, n_tile, self._k_tile = map(index_var, ("batch", "m_tile", "n_tile", "k_tile"))
+        batched = constant(product.batches) != 1
+        axes, routing = product.axes, product.routing
+
+        scalars = {var: index_var(var.name) for var, _ in routing.scalars} if routing else {}
+        corner = {
+            **scalars,
+            axes.batch: batch if batched else as_expr(0),
+            axes.row: m_tile * choice.tile_m,
+            axes.column: n_tile * choice.tile_n,
+            axes.depth: self._k_tile * choice.tile_k,
+        }
+        self._corner = corner
+        self._acc = self._accumulator("acc")
+        epilogue = Epilogue(product, choice, self._writer, self._acc, corner)
+        body = sequence([*epilogue.before_product(), self._clear(self._acc), self._main_loop(), epilogue.stores()])
+        body = self._writer.tile_block(body)
+        if routing:
+            binds = [tirx.Bind(scalars[var], substitute(value, corner)) for var, value in routing.scalars]
+            body = sequence([*binds, guarded([substitute(routing.live, corner)], body)])
+        body = loop(n_tile, tirx.ceildiv(product.n, choice.tile_n), body)
+        body = loop(m_tile, tirx.ceildiv(product.m, choice.tile_m), body)
+        self.body = loop(batch, product.batches, body) if batched else body
+
+    def mark(self, sch: s_tir.Schedule) -> None:
+        choice = self._choice
+        grid = list(sch.get_loops(sch.get_sblock(f"tile{self._writer.suffix}")))
+        hopper.bind_tiles(sch, *grid)
+        for mark in self._writer.marks:
+            mark(sch)
+        m_tile, n_tile = grid[-2:]
+        hopper.warpgroups(sch, m_tile, choice.warpgroups)
+        if choice.persistent:
+            hopper.persist(sch, m_tile if choice.band_axis == "m" else n_tile, choice.band)
+        if constant(self._product.k) == 0:
+            return  # there are no operands to share or to fetch ahead
+        for along, size in ((m_tile, choice.cluster_m), (n_tile, choice.cluster_n)):
+            if size > 1:
+                hopper.cluster(sch, along, size)
+        if choice.specialize:
+            hopper.specialize(sch, m_tile, ping_pong=choice.ping_pong)
+
+    def _main_loop(self) -> tirx.Stmt | None:
+        product, choice, i, j, k = self._product, self._choice, self._i, self._j, self._k
+        if constant(product.k) == 0:
+            return None
+        load_a, a = self._operand("A", product.a, product.axes.row, i, choice.tile_m, choice.evict_a)
+        load_b, b = self._operand("B", product.b, product.axes.column, j, choice.tile_n, choice.evict_b)
+        nests, scale = self._block_scales()
+        target = self._accumulator("partial") if choice.promote else self._acc
+        term = tirx.Cast(FLOAT32, a) * tirx.Cast(FLOAT32, b)
+        extents = {i: choice.tile_m, j: choice.tile_n}
+        if choice.promote:
+            nests.append(self._clear(target))
+        multiply = tirx.BufferStore(target, target[i, j] + term, [i, j])
+        nests.append(self._writer.mma(extents | {k: choice.tile_k}, multiply))
+        if choice.promote:
+            addend = target[i, j] if scale is None else target[i, j] * scale
+            promote = tirx.BufferStore(self._acc, self._acc[i, j] + addend, [i, j])
+            nests.append(self._writer.elementwise("promote", extents, promote))
+        trips = tirx.ceildiv(product.k, choice.tile_k)
+        return self._writer.pipelined(self._k_tile, trips, choice.stages, [load_a, load_b, *nests])
+
+    def _operand(
+        self, name: str, load: ir.TensorLoad, axis: tirx.Var, offset: tirx.Var, side: int, evict: str
+    ) -> tuple[tirx.Stmt, ir.Expr]:
+        """The copy of an operand's tile, in the tensor's own axis order, and the element that the product reads."""
+        sides = [(offset, side), (self._k, self._choice.tile_k)]
+        extents = dict(reversed(sides) if self._product.is_transposed(load) else sides)
+        shared = self._writer.allocate(f"{name}_shared", list(extents.values()), dtype_of(load), "shared")
+        source = self._at(load, {axis: offset, self._product.axes.depth: self._k})
+        store = tirx.BufferStore(shared, padded(source, set(extents)), list(extents))
+        return self._writer.copy(f"load_{name.lower()}", extents, store, evict), shared[tuple(extents)]
+
+    def _block_scales(self) -> tuple[list[tirx.Stmt], ir.Expr | None]:
+        """The nests that bring a K tile's scales into registers, and the scale of element [i, j]."""
+        if self._product.block_scales is None:
+            return [], None
+        axes, choice, writer, i, j = self._product.axes, self._choice, self._writer, self._i, self._j
+        a_scale, b_scale = self._product.block_scales
+        run = math.gcd(choice.tile_n, SCALE_BLOCK)  # so many columns of a tile always share a scale
+        copies, reads, registers = [], [], []
+        for name, source, var, count in (
+            ("SA", self._at(a_scale, {axes.row: i}), i, choice.tile_m),
+            ("SB", self._at(b_scale, {axes.column: j * run}), j, choice.tile_n // run),
+        ):
+            shared = writer.allocate(f"{name}_shared", [count], FLOAT32, "shared")
+            local = writer.allocate(f"{name}_local", [count], FLOAT32, "local")
+            fill = tirx.BufferStore(shared, padded(source, {var}), [var])
+            copies.append(writer.copy(f"load_{name.lower()}", {var: count}, fill))
+            read = tirx.BufferStore(local, shared[var], [var])
+            reads.append(writer.elementwise(f"read_{name.lower()}", {var: count}, read))
+            registers.append(local)
+        return copies + reads, registers[0][i] * registers[1][j // run]
+
+    def _at(self, load: ir.TensorLoad, offsets: dict[tirx.Var, ir.Expr]) -> ir.TensorLoad:
+        return substitute(load, self._corner | {axis: self._corner[axis] + step for axis, step in offsets.items()})
+
+    def _accumulator(self, name: str) -> tirx.Buffer:
+        return self._writer.allocate(name, [self._choice.tile_m, self._choice.tile_n], FLOAT32, "local")
+
+    def _clear(self, tile: tirx.Buffer) -> tirx.Stmt:
+        extents = {self._i: self._choice.tile_m, self._j: self._choice.tile_n}
+        clear = tirx.BufferStore(tile, tirx.const(0, FLOAT32), list(extents))
+        return self._writer.elementwise(f"clear_{tile.name}", extents, clear)
