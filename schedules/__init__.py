@@ -1,9 +1,29 @@
 """Schedules, and the primitives that they are written with."""
 
 from tirlower.schedules import hopper
+from tirlower.schedules.automatic import auto
 from tirlower.schedules.config import Config
 from tirlower.schedules.dense import matmul
 from tirlower.schedules.dispatch import candidates, plans
 from tirlower.schedules.grouped import grouped_gemm
+from tirlower.schedules.planner import Plan
+from tirlower.schedules.quantize import dequantize, quantize_blocks, quantize_rows, quantize_tensor
+from tirlower.schedules.routing import PackedTokens, pack_tokens, validate_routing
 
-__all__ = ["Config", "candidates", "grouped_gemm", "hopper", "matmul", "plans"]
+__all__ = [
+    "Config",
+    "PackedTokens",
+    "Plan",
+    "auto",
+    "candidates",
+    "dequantize",
+    "grouped_gemm",
+    "hopper",
+    "matmul",
+    "pack_tokens",
+    "plans",
+    "quantize_blocks",
+    "quantize_rows",
+    "quantize_tensor",
+    "validate_routing",
+]
