@@ -38,10 +38,14 @@ class SharedBuffer:
 
 @dataclass(frozen=True)
 class SharedMemory:
-    """A kernel's arena. Look a buffer up by its name, or print the whole as a table."""
+    """A kernel's arena. Look a buffer up by its name, or print the whole as a table.
+
+    `sized_at_launch` names the buffers whose size depends on the arguments. They follow the `nbytes` counted here.
+    """
 
     nbytes: int = 0
     buffers: tuple[SharedBuffer, ...] = ()
+    sized_at_launch: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> SharedBuffer:
         for buffer in self.buffers:
@@ -50,8 +54,9 @@ class SharedMemory:
         raise KeyError(f"no shared buffer is called {name}; there are {[buffer.name for buffer in self.buffers]}")
 
     def __str__(self) -> str:
+        late = [f"{name} follows, with a size set at the launch" for name in self.sized_at_launch]
         if not self.buffers:
-            return "no shared memory"
+            return "\n".join(late) or "no shared memory"
         width = max(len("buffer"), *(len(buffer.name) for buffer in self.buffers))
         lines = [f"{'buffer':<{width}}  {'offset':>7}  {'size':>7}  {'lifetime':<9}  shares bytes with"]
         for buffer in self.buffers:
@@ -60,26 +65,26 @@ class SharedMemory:
             lines.append(
                 f"{buffer.name:<{width}}  {buffer.offset:>7}  {buffer.size:>7}  {steps:<9}  {sharers}".rstrip()
             )
-        return "\n".join([*lines, f"{'total':<{width}}  {'':>7}  {self.nbytes:>7}"])
+        return "\n".join([*lines, f"{'total':<{width}}  {'':>7}  {self.nbytes:>7}", *late])
 
 
 def shared_memory(kernel: tirx.PrimFunc) -> SharedMemory:
     """The arena of a merged kernel. It is empty if the kernel has no shared memory, or has not been merged."""
     if ARENA not in kernel.attrs:
         return SharedMemory()
-    nbytes, *rows = kernel.attrs[ARENA]
+    nbytes, late, *rows = kernel.attrs[ARENA]
     buffers = [
         SharedBuffer(str(name), int(at), int(size), (int(first), int(last))) for name, at, size, first, last in rows
     ]
-    return SharedMemory(int(nbytes), tuple(buffers))
+    return SharedMemory(int(nbytes), tuple(buffers), tuple(map(str, late)))
 
 
 def with_shared_memory(kernel: tirx.PrimFunc, memory: SharedMemory) -> tirx.PrimFunc:
     rows = [[buffer.name, buffer.offset, buffer.size, *buffer.lifetime] for buffer in memory.buffers]
-    return kernel.with_attr(ARENA, [memory.nbytes, *rows])
+    return kernel.with_attr(ARENA, [memory.nbytes, list(memory.sized_at_launch), *rows])
 
 
-def view(buffer: tirx.Buffer, arena: tirx.Buffer, offset: int) -> tirx.Stmt:
+def view(buffer: tirx.Buffer, arena: tirx.Buffer, offset: int | ir.Expr) -> tirx.Stmt:
     """The declaration that puts `buffer` at a byte offset of the arena."""
     return tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, tirx.address_of(arena[offset])))
 
