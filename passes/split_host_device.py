@@ -23,7 +23,9 @@ class SplitHostDevice(LoweringPass):
     def transform_module(self, mod: tvm.IRModule) -> tvm.IRModule:
         hidden = HiddenAllocations()
         functions = {
-            name: hidden.hide(_allocate_inside_kernels(func)) if isinstance(func, tirx.PrimFunc) else func
+            name: hidden.hide(_allocate_inside_kernels(_mark_inside_kernels(func)))
+            if isinstance(func, tirx.PrimFunc)
+            else func
             for name, func in mod.functions.items()
         }
         split = tirx.transform.SplitHostDevice()(tvm.IRModule(functions, mod.attrs, mod.global_infos))
@@ -41,6 +43,26 @@ class SplitHostDevice(LoweringPass):
         return tvm.IRModule(functions, split.attrs, split.global_infos)
 
 
+def _starts_kernel(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in ("thread_extent", "device_scope", "target")
+
+
+def _mark_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Repeat a host's `hand_threaded` inside each kernel under it, where the passes that follow can see it."""
+
+    def mark(stmt: tirx.Stmt, marker: tirx.AttrStmt | None) -> tirx.Stmt:
+        if _starts_kernel(stmt):
+            if marker is None:
+                return stmt
+            inner = mark(stmt.body, marker) if _starts_kernel(stmt.body) else with_body(marker, stmt.body)
+            return with_body(stmt, inner)
+        if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "hand_threaded":
+            return mark(stmt.body, stmt)
+        return map_bodies(stmt, lambda child: mark(child, marker))
+
+    return func if is_kernel(func) else func.with_body(mark(func.body, None))
+
+
 def _allocate_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Move each shared buffer that is declared on the host into the kernel that uses it."""
     if is_kernel(func):
@@ -53,7 +75,7 @@ def _allocate_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer) and is_shared(stmt.buffer) and stmt.buffer in owners:
             waiting.append(stmt)
             return tirx.Evaluate(0)
-        if not (isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in ("thread_extent", "device_scope", "target")):
+        if not _starts_kernel(stmt):
             return map_bodies(stmt, move)
         if not waiting:
             return stmt

@@ -124,7 +124,12 @@ def back_passes() -> list[LoweringPass]:
     """From finished kernels to what TVM's code generators take."""
     loops = tirx.transform
     return [
-        _entry(loops.CommonSubexprElim, disabled_by="tirx.disable_cse_tir", optimiser=True),
+        StockPass(
+            "CommonSubexprElim",
+            lambda: stock_guards.share_subexpressions,
+            disabled_by="tirx.disable_cse_tir",
+            optimiser=True,
+        ),
         _entry(loops.MakePackedAPI, needs=frozenset({Fact.SPLIT})),
         _entry(loops.FP8StorageLegalize),
         _entry(loops.BF16StorageLegalize),

@@ -1,4 +1,4 @@
-"""Four of TVM's passes, each shielded from the input that it would silently get wrong."""
+"""Some of TVM's passes, each shielded from the input that it would get wrong."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import tvm
 from tvm import ir, s_tir, tirx
 from tvm_ffi import structural_mutate, structural_visit
 
+from tirlower.ir.launches import is_kernel
 from tirlower.ir.nodes import callee, dtype_of, find, is_shared, pointee, rewrite, sequence
 from tirlower.ir.shields import HiddenAllocations, touch, without_touches
 
@@ -42,6 +43,34 @@ def inject_async_copies(mod: tvm.IRModule) -> tvm.IRModule:
 
     injected = s_tir.transform.InjectPTXAsyncCopy()(mod)
     return _each(lambda func: func.with_body(rewrite(func.body, ir.Call, fold_offset)), injected)
+
+
+def share_subexpressions(mod: tvm.IRModule) -> tvm.IRModule:
+    """CommonSubexprElim, except on what only a buffer's shape mentions: a kernel is not given those variables."""
+    return _each(_drop_unevaluable_binds, tirx.transform.CommonSubexprElim()(mod))
+
+
+def _drop_unevaluable_binds(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    if not is_kernel(func):
+        return func
+    known = {*func.params, *(loop.loop_var for loop in find(func.body, tirx.For))}
+    known |= {axis.var for axis in find(func.body, tirx.IterVar)} | {let.var for let in find(func.body, tirx.Let)}
+    dropped: set[tirx.Var] = set()
+    for bind in find(func.body, tirx.Bind):
+        evaluable = not bind.var.name.startswith("cse_") or all(
+            var in known or tirx.is_buffer_var(var) for var in _own_variables(bind.value)
+        )
+        (known if evaluable else dropped).add(bind.var)
+    if not dropped:
+        return func
+    return func.with_body(rewrite(func.body, tirx.Bind, lambda s: tirx.Evaluate(0) if s.var in dropped else s))
+
+
+def _own_variables(expr: ir.Expr) -> list[tirx.Var]:
+    """The variables of an expression, without those in the shapes of its buffers."""
+    found: list[tirx.Var] = []
+    structural_visit(expr, (tirx.Var, lambda var, _: found.append(var)))
+    return found
 
 
 def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], mod: tvm.IRModule) -> tvm.IRModule:

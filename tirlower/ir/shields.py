@@ -35,8 +35,8 @@ class HiddenAllocations:
             number = tirx.const(len(self._annotations), "int32")
             self._annotations.append(stmt.annotations)
             data = ir.Call("tirx.call_extern", [ir.StringImm(_HIDDEN), number], ret_ty=stmt.buffer.data.ty)
-            # StorageRewrite drops a view that has no load or store.
-            use = touch(stmt.buffer[(0,) * len(stmt.buffer.shape)])
+            # Without a load, StorageRewrite drops the view and SplitHostDevice forgets the variables of its shape.
+            use = touch(stmt.buffer[tuple(extent - 1 for extent in stmt.buffer.shape)])
             return sequence([tirx.DeclBuffer(stmt.buffer, data=data), use])
 
         if not any(is_shared(stmt.buffer) for stmt in find(func.body, tirx.AllocBuffer)):
