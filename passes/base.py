@@ -13,6 +13,7 @@ class Fact(enum.Enum):
     """Something that holds of the IR between two passes. The value completes the sentence "It needs that ..."."""
 
     BLOCKS_REMOVED = "the schedule's blocks have been lowered to loops and allocations"
+    TILE_KERNELS_MARKED = "kernels of tile operations were marked before the front passes dropped their annotations"
     TILE_OPS = "tile operations are recognised, and not yet spread over threads"
     INDEPENDENT_CTAS = "no clusters have been formed yet"
     SINGLE_SLOTS = "each shared tile still has a single slot"
@@ -27,6 +28,14 @@ class Fact(enum.Enum):
     FENCED = "proxy fences have been planned for the final accesses and barriers"
     TYPED_OPS = "Hopper operations are still typed calls on named buffers"
     PTX = "Hopper operations have become PTX"
+
+
+# What holds of a schedule before any pass. THREADS does for as long as there are no tile operations.
+INITIAL_FACTS = frozenset(
+    {Fact.INDEPENDENT_CTAS, Fact.SINGLE_SLOTS, Fact.SYNCHRONOUS_LOADS, Fact.ONE_ROLE, Fact.THREADS, Fact.TYPED_OPS}
+)
+# What makes a kernel race-free. A pipeline may lack these, with a warning, but may not undo them.
+SAFETY_FACTS = frozenset({Fact.SYNCHRONISED, Fact.FENCED})
 
 
 @dataclass_transform(frozen_default=True)

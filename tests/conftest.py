@@ -1,10 +1,20 @@
 import pytest
-import tvm
+
+from tirlower.runtime.device import why_no_gpu
 
 
 def pytest_collection_modifyitems(items):
-    if tvm.cuda().exist:
-        return
-    for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    if reason := why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU: {reason}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The tests, and the processes that they start, neither read nor write the user's own cache and dumps."""
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("TIRLOWER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        for name in ("TIRLOWER_CACHE", "TIRLOWER_DUMP_DIR", "TIRLOWER_DUMP_PASSES"):
+            environment.delenv(name, raising=False)
+        yield

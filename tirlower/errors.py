@@ -36,3 +36,31 @@ class DeadlockError(SimulationError):
 
 class TirlowerWarning(UserWarning):
     """Something was asked for and not obtained."""
+
+
+class TargetError(TirlowerError):
+    """The target is misspelt, or is not a Hopper GPU."""
+
+
+class PassError(TirlowerError):
+    """A pass crashed."""
+
+
+class CompileError(TirlowerError):
+    """Code generation, NVRTC or the linker failed."""
+
+
+class StrictError(TirlowerError):
+    """Under `strict=True`, something was asked for and not obtained."""
+
+
+class ArgumentError(TirlowerError):
+    """A kernel was called with arguments that it does not take."""
+
+
+class DeviceError(TirlowerError):
+    """There is no usable GPU, or it refused a launch."""
+
+
+class FileError(TirlowerError):
+    """An exported kernel or a dump cannot be read or written."""

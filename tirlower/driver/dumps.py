@@ -1,0 +1,84 @@
+"""Write a lowering to a folder as it runs, so that even a crash of the process leaves the last input on disk.
+
+    00_input.py  00_input.json
+    14_PersistTiles.py  14_PersistTiles.json  14_PersistTiles.diff
+    kernel.cu  ptxas.log  passes.txt  manifest.json
+
+The manifest lists what was written. No other file is ever replaced or deleted.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import tvm
+
+from tirlower.driver.source import resumable
+from tirlower.driver.trace import INPUT, Step
+from tirlower.errors import FileError
+
+MANIFEST = "manifest.json"
+_FORMAT = "tirlower dump 1"
+
+
+class DumpFolder:
+    def __init__(self, path: str | os.PathLike[str], first: int = 0) -> None:
+        """Clear an earlier dump away, apart from the steps before `first`, which a resumed lowering does not redo."""
+        self.path = Path(path).expanduser()
+        self._steps: list[Step] = []
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            earlier = self._earlier_files()
+            self._files = [name for name in earlier if (at := re.match(r"\d+", name)) and int(at[0]) < first]
+            for name in set(earlier) - set(self._files):
+                (self.path / name).unlink(missing_ok=True)
+            self._write_manifest()
+        except OSError as error:
+            raise FileError(f"Cannot dump into {self.path}: {error.strerror}. Choose another folder.") from None
+
+    def note(self, step: Step) -> None:
+        """List a step in the summary, whether or not its IR is dumped."""
+        self._steps.append(step)
+        self.write("passes.txt", "".join(f"{noted}\n" for noted in self._steps))
+
+    def add(self, step: Step) -> Path:
+        """Dump a step's IR. Returns the file to resume from."""
+        stem = f"{step.number:02}_" + re.sub(r"[^A-Za-z0-9_]", "-", step.name)[:100]
+        heading = " ".join(str(step).split()[1:])
+        self.write(f"{stem}.py", f"# {heading}\n{step.text}\n")
+        if step.diff:
+            self.write(f"{stem}.diff", step.diff + "\n")
+        marked = resumable(step.module, "" if step.name == INPUT and step.number == 0 else step.name)
+        return self.write(f"{stem}.json", tvm.ir.save_json(marked))
+
+    def write(self, name: str, text: str) -> Path:
+        file = self.path / name
+        try:
+            if name not in self._files:
+                if os.path.lexists(file):
+                    raise FileError(f"{file} was not written by a dump, and would be lost. Move it, or dump elsewhere.")
+                self._files.append(name)
+            self._write_manifest()
+            file.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise FileError(f"Cannot write {file}: {error.strerror}. Choose another folder.") from None
+        return file
+
+    def _write_manifest(self) -> None:
+        manifest = {"format": _FORMAT, "files": self._files, "steps": [step.summary() for step in self._steps]}
+        partial = self.path / f".{MANIFEST}.{os.getpid()}"
+        partial.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        partial.replace(self.path / MANIFEST)
+
+    def _earlier_files(self) -> list[str]:
+        file = self.path / MANIFEST
+        if not file.exists():
+            return []
+        try:
+            manifest = json.loads(file.read_bytes())
+            if manifest["format"] == _FORMAT:
+                return [name for name in manifest["files"] if re.fullmatch(r"\w[\w.-]*", name)]
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise FileError(f"{file} was not written by a dump, and would be lost. Move it, or dump elsewhere.")

@@ -1,0 +1,77 @@
+"""Link a program into a shared library that needs only tvm_ffi and the NVIDIA driver.
+
+The host code is the same as ever. It calls what it needs by name, and `library.c` answers in place of TVM's runtime.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import tvm_ffi
+from tvm_ffi import libinfo
+
+from tirlower.driver.files import replacing
+from tirlower.errors import CompileError
+from tirlower.runtime.device import PROBE_PTX
+from tirlower.runtime.program import DeviceFunction, Program
+
+# Hiding the rest keeps tvm_ffi's loader from pointing the host code's calls at TVM's runtime.
+_EXPORTS = "{ global: __tvm_ffi_[!_]*; tirlower_*; local: *; };"
+_ARGUMENT_LETTERS = {"handle": "p", "tensormap": "m", "float32": "f", "float64": "d"}
+_LAUNCH_LETTERS = {
+    **{f"blockIdx.{axis}": axis for axis in "xyz"},
+    **{f"threadIdx.{axis}": axis.upper() for axis in "xyz"},
+    **{f"clusterCtaIdx.{axis}": letter for axis, letter in zip("xyz", "abc", strict=True)},
+    "tirx.use_dyn_shared_memory": "s",
+    "tirx.use_programtic_dependent_launch": "P",
+    "tirx.use_cooperative_launch": "C",
+}
+
+
+def export_library(program: Program, path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if shutil.which(compiler[0]) is None:
+        raise CompileError(
+            f"Exporting a library needs a C compiler, and {compiler[0]} is missing. Install gcc, or set CC."
+        )
+    with tempfile.TemporaryDirectory(prefix="tirlower-") as scratch, replacing(path) as partial:
+        folder = Path(scratch)
+        tvm_ffi.get_global_func("ffi.ModuleWriteToFile")(program.host_module(), str(folder / "host.o"), "o")
+        (folder / "library.c").write_bytes(resources.files(__package__).joinpath("library.c").read_bytes())
+        (folder / "program.h").write_text(_describe(program))
+        (folder / "exports").write_text(_EXPORTS)
+        includes = [f"-I{include}" for include in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
+        command = [*compiler, "-O2", "-shared", "-fPIC", "-pthread", *includes, "library.c", "host.o", "-ldl", "-lm"]
+        command += ["-Wl,--version-script=exports", "-Wl,--strip-debug", "-o", str(partial)]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise CompileError(f"{compiler[0]} could not link the library:\n{done.stderr.strip()[:4000]}")
+
+
+def _describe(program: Program) -> str:
+    kernels = "".join(f"  {{{_row(function)}}},\n" for function in program.functions)
+    most = max((len(function.argument_types) for function in program.functions), default=0)
+    return (
+        f"#define MOST_ARGUMENTS {most + 1}\n"
+        f"static const unsigned char CUBIN[] __attribute__((aligned(64))) = {_array(program.cubin)};\n"
+        f"static const unsigned char PROBE_PTX[] = {_array(PROBE_PTX.encode())};\n"
+        f"static Kernel KERNELS[] = {{\n{kernels}  {{NULL}}\n}};\n"
+    )
+
+
+def _row(function: DeviceFunction) -> str:
+    unknown = [tag for tag in function.launch_tags if tag not in _LAUNCH_LETTERS]
+    unknown += [kind for kind in function.argument_types if kind not in _ARGUMENT_LETTERS and "int" not in kind]
+    if unknown:
+        raise CompileError(f"A library cannot launch {function.name}, which uses {unknown[0]}. Use Kernel.export.")
+    arguments = "".join(_ARGUMENT_LETTERS.get(kind, "i") for kind in function.argument_types)
+    launch = "".join(_LAUNCH_LETTERS[tag] for tag in function.launch_tags)
+    return f'"{function.name}", "{arguments}", "{launch}"'
+
+
+def _array(data: bytes) -> str:
+    return "{" + ",".join(map(str, data + b"\0")) + "}"

@@ -1,0 +1,146 @@
+"""Run a pipeline over a module, one pass at a time, and record each step."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.ir.transform import PassContext
+
+from tirlower.driver.default_pipeline import default_pipeline
+from tirlower.driver.dumps import DumpFolder
+from tirlower.driver.pipeline import Pipeline
+from tirlower.driver.source import config_text, last_pass, recorded_config, without_marks
+from tirlower.driver.trace import INPUT, Step, Trace, matching
+from tirlower.errors import FileError, PassError, TirlowerError
+
+DUMP_DIR_VARIABLE = "TIRLOWER_DUMP_DIR"
+DUMP_PASSES_VARIABLE = "TIRLOWER_DUMP_PASSES"
+
+PathLike = str | os.PathLike[str]
+
+
+def context_for(mod: tvm.IRModule) -> contextlib.AbstractContextManager[object]:
+    """The ambient PassContext, with the config under which a dump was made filled in."""
+    ambient = PassContext.current()
+    recorded = recorded_config(mod)
+    if recorded.keys() <= set(ambient.config.keys()):
+        return contextlib.nullcontext()
+    return PassContext(
+        ambient.opt_level,
+        list(ambient.required_pass),
+        list(ambient.disabled_pass),
+        list(ambient.instruments),
+        {**recorded, **dict(ambient.config)},
+    )
+
+
+def chosen_pipeline(pipeline: Pipeline | Iterable[tvm.transform.Pass] | None) -> Pipeline:
+    """The pipeline that will run: the default if none is given, less what the PassContext disables."""
+    if pipeline is None:
+        pipeline = default_pipeline()
+    elif not isinstance(pipeline, Pipeline):
+        if isinstance(pipeline, str) or not isinstance(pipeline, Iterable):
+            raise TirlowerError(f"pipeline={pipeline!r} is no list of passes. Start from tirlower.default_pipeline().")
+        pipeline = Pipeline(pipeline)
+    disabled = set(map(str, PassContext.current().disabled_pass))
+    names = [
+        name for name, step in zip(pipeline.names, pipeline, strict=True) if disabled & {name, str(step.info.name)}
+    ]
+    return pipeline.without(*names) if names else pipeline
+
+
+def dumps_wanted(dump_dir: PathLike | None) -> bool:
+    return dump_dir is not None or bool(os.environ.get(DUMP_DIR_VARIABLE))
+
+
+class Lowering:
+    """One run of a pipeline. A module that comes from a dump starts after the pass that made it."""
+
+    def __init__(
+        self,
+        mod: tvm.IRModule,
+        pipeline: Pipeline,
+        dump_dir: PathLike | None = None,
+        dump_passes: str | Iterable[str] | None = None,
+    ) -> None:
+        self._pipeline = pipeline
+        after = last_pass(mod)
+        self._done = pipeline.index(after) + 1 if after else 0
+        self.trace = Trace([Step(self._done, after or INPUT, 0.0, without_marks(mod), None)])
+        self.folder: DumpFolder | None = None
+        self._dumped: set[str] = set()
+        if dumps_wanted(dump_dir):
+            patterns = dump_passes if dump_passes is not None else os.environ.get(DUMP_PASSES_VARIABLE) or None
+            self._dumped = matching([INPUT, *pipeline.names], patterns)
+            path = dump_dir if dump_dir is not None else _own_subfolder(mod, pipeline)
+            self.folder = DumpFolder(path, self._done + 1 if after else 0)
+            if not after:
+                self._dump(self.trace.steps[0])
+
+    def run(self, stop_after: str | None = None) -> Step:
+        """Returns the last step. A failure is raised, and kept in the trace."""
+        names = self._pipeline.names
+        end = len(names) if stop_after is None else self._pipeline.index(stop_after) + 1
+        if end < self._done:
+            raise TirlowerError(f"Cannot stop after {stop_after}: the module has been through {names[self._done - 1]}.")
+        for at in range(self._done, end):
+            before = self.trace.steps[-1]
+            start = time.perf_counter()
+            try:
+                # A copy, because a pass written in Python may change its module in place.
+                mod = self._pipeline[at](before.module.clone())
+            except Exception as error:
+                self.trace.error = self._blame(names[at], before, error)
+                if self.trace.error is error:
+                    raise
+                raise self.trace.error from error
+            step = Step(at + 1, names[at], time.perf_counter() - start, mod, before)
+            self.trace.steps.append(step)
+            self._dump(step)
+        self._done = end
+        return self.trace.steps[-1]
+
+    def _dump(self, step: Step) -> None:
+        if self.folder is not None:
+            self.folder.note(step)
+            if step.name in self._dumped:
+                self.folder.add(step)
+
+    def _blame(self, name: str, before: Step, error: Exception) -> TirlowerError:
+        if isinstance(error, TirlowerError):
+            # A refusal speaks of the user's own blocks, so its IR is kept only if dumps were asked for.
+            where = "" if self.folder is None else self._save(before)
+            error.args = (f"{name}: {message_of(error).removeprefix(f'{name}: ')}{where}",)
+            return error
+        return PassError(f"{name} failed with {type(error).__name__}: {message_of(error)}{self._save(before)}")
+
+    def _save(self, step: Step) -> str:
+        try:
+            folder = self.folder or DumpFolder(tempfile.mkdtemp(prefix="tirlower-"))
+            file = folder.add(step)
+        except (OSError, FileError) as error:
+            return f"\nIts input could not be saved: {error}"
+        return f"\nIts input is in {file}, and as text in {file.with_suffix('.py').name}."
+
+
+def message_of(error: Exception) -> str:
+    """Without the listing of the module that TVM appends to an error out of a pass."""
+    return str(error).partition("\n\nError in pass:")[0].strip()
+
+
+def bind_target(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    return mod if last_pass(mod) is not None else tirx.transform.BindTarget(target)(mod.clone())
+
+
+def _own_subfolder(mod: tvm.IRModule, pipeline: Pipeline) -> Path:
+    """The environment variable covers every build of a program, so each needs a folder of its own."""
+    name = re.sub(r"[^A-Za-z0-9_]", "_", min(var.name_hint for var in mod.get_global_vars()))[:60]
+    described = f"{tvm.ir.save_json(mod)}{pipeline.names}{config_text()}"
+    return Path(os.environ[DUMP_DIR_VARIABLE]) / f"{name}-{hashlib.sha256(described.encode()).hexdigest()[:8]}"

@@ -1,0 +1,84 @@
+"""What a user may hand to `build`, turned into a module that is ready for its next pass."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tirlower.errors import FileError, TirlowerError
+
+Source = s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | str | os.PathLike[str]
+
+# On a module that is partly or wholly lowered, so that lowering can go on from there.
+AFTER = "tirlower.after"  # the last pass that ran, or "" before the first
+CONFIG = "tirlower.config"  # the PassContext's config at the time
+
+
+def as_module(source: Source) -> tvm.IRModule:
+    """A module of PrimFuncs. A path names the JSON file of a dump."""
+    if isinstance(source, str | os.PathLike):
+        return _read_dump(Path(source))
+    if isinstance(source, s_tir.Schedule):
+        source = source.mod
+    if isinstance(source, tirx.PrimFunc):
+        source = tvm.IRModule({str(source.attrs.get("global_symbol", "main")): source})
+    if not isinstance(source, tvm.IRModule):
+        raise TirlowerError(
+            f"Cannot build a {type(source).__name__}. Pass a tvm.s_tir.Schedule, an IRModule, a PrimFunc or the path "
+            "of a dump's JSON file."
+        )
+    functions = dict(source.functions.items())
+    if not functions:
+        raise TirlowerError("The module is empty. Add a PrimFunc to it.")
+    for name, func in functions.items():
+        if not isinstance(func, tirx.PrimFunc):
+            raise TirlowerError(
+                f"{name.name_hint} is not a PrimFunc. Compile a Relax module with tvm.compile(mod, target, "
+                'tir_pipeline="tirlower").'
+            )
+    if not any("global_symbol" in func.attrs for func in functions.values()):
+        # Nothing could be called otherwise.
+        public = {name: func.with_attr("global_symbol", name.name_hint) for name, func in functions.items()}
+        return tvm.IRModule(public, attrs=source.attrs, global_infos=source.global_infos)
+    return source
+
+
+def last_pass(mod: tvm.IRModule) -> str | None:
+    """The pass that a dump or a result of `lower` comes from: "" for the input, and None for any other module."""
+    return str(mod.attrs[AFTER]) if mod.attrs is not None and AFTER in mod.attrs else None
+
+
+def recorded_config(mod: tvm.IRModule) -> dict[str, Any]:
+    return dict(mod.attrs[CONFIG]) if mod.attrs is not None and CONFIG in mod.attrs else {}
+
+
+def config_text() -> str:
+    """The ambient config, in a form that can be compared."""
+    config = tvm.transform.PassContext.current().config
+    return str(tvm.ir.save_json(tvm_ffi.convert(sorted(config.items(), key=lambda item: str(item[0])))))
+
+
+def resumable(mod: tvm.IRModule, after: str) -> tvm.IRModule:
+    config = dict(tvm.transform.PassContext.current().config)
+    return mod.with_attr(AFTER, after).with_attr(CONFIG, config)
+
+
+def without_marks(mod: tvm.IRModule) -> tvm.IRModule:
+    return mod if last_pass(mod) is None else mod.without_attr(AFTER).without_attr(CONFIG)
+
+
+def _read_dump(path: Path) -> tvm.IRModule:
+    if path.suffix != ".json":
+        raise FileError(f"{path} is not the JSON file of a dump, and only those can be built from a path.")
+    try:
+        mod = tvm.ir.load_json(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+    except Exception as error:  # TVM's reader raises whatever the damage happens to trip
+        raise FileError(f"{path} is damaged, or is not a dump ({str(error).strip()[:200]}). Dump it again.") from None
+    if not isinstance(mod, tvm.IRModule):
+        raise FileError(f"{path} does not hold a module. Name one of a dump's numbered JSON files.")
+    return mod

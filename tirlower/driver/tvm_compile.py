@@ -1,0 +1,40 @@
+"""Let TVM's own driver use our passes: `tvm.compile(mod, target, tir_pipeline="tirlower")`."""
+
+from typing import Any
+
+import tvm
+from tvm.tirx.compilation_pipeline import register_tir_pipeline
+
+from tirlower.driver.build import remarks_in, report
+from tirlower.driver.codegen import finish_device, finish_host
+from tirlower.driver.lowering import Lowering, chosen_pipeline
+from tirlower.driver.pipeline import Pipeline
+from tirlower.driver.target import ARCH
+from tirlower.errors import TargetError
+from tirlower.ir.annotations import TILED
+from tirlower.passes.legalize_names import LegalizeNames
+
+
+def register_pipeline(name: str, pipeline: Pipeline | None = None, *, strict: bool = False) -> None:
+    """Make a pipeline, or the default one, known to `tvm.compile` and `tvm.tirx.build` under this name."""
+
+    @tvm.transform.module_pass(opt_level=0, name=name)
+    def lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        if not mod.functions:
+            return mod
+        lowered = Lowering(mod, chosen_pipeline(pipeline)).run().module
+        _check_architecture(lowered)
+        report(remarks_in(lowered), strict)
+        return LegalizeNames()(lowered)
+
+    register_tir_pipeline(name, lambda: (lower, lambda: finish_host(portable=True), finish_device))
+
+
+def _check_architecture(lowered: tvm.IRModule) -> None:
+    for func in lowered.functions.values():
+        target = func.attrs.get("target")
+        if TILED in func.attrs and target.kind.name == "cuda" and not str(target.attrs["arch"]).startswith("sm_90"):
+            raise TargetError(
+                f"A tile schedule needs a Hopper GPU, but the target's architecture is {target.attrs['arch']}. "
+                f'Use tvm.target.Target({{"kind": "cuda", "arch": "{ARCH}"}}).'
+            )

@@ -1,0 +1,103 @@
+"""Find the GPU, and tell host code how many CTAs it can keep resident."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from cuda import pathfinder
+
+from tirlower.errors import DeviceError
+
+RESIDENT_CTAS = "tirlower.resident_ctas"  # the global function that host code calls
+PROBE_PTX = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
+
+
+class _Launch(threading.local):
+    sm_count: int | None = None
+
+
+_launch = _Launch()
+_resident: dict[tuple[int, int], int] = {}
+
+
+def load_cuda_runtime() -> str | None:
+    """Load TVM's CUDA runtime, if importing TVM did not. Returns the reason if that cannot be done.
+
+    TVM looks for libcudart only where the system's loader does, and so misses the one that pip installed.
+    """
+    if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True) is not None:
+        return None
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed (libcuda.so.1 was not found)"
+    try:
+        pathfinder.load_nvidia_dynamic_lib("cudart")
+        ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
+    except (OSError, RuntimeError) as error:
+        return f"TVM's CUDA runtime does not load ({error})"
+    return None
+
+
+def why_no_gpu() -> str | None:
+    """None if there is a GPU to launch on."""
+    return load_cuda_runtime() or (None if tvm.cuda().exist else "the NVIDIA driver shows no GPU to this process")
+
+
+@contextlib.contextmanager
+def sm_limit(sm_count: int | None) -> Iterator[None]:
+    """Persistent kernels that this thread launches inside the block use at most this many SMs."""
+    outer, _launch.sm_count = _launch.sm_count, sm_count
+    try:
+        yield
+    finally:
+        _launch.sm_count = outer
+
+
+@tvm_ffi.register_global_func(RESIDENT_CTAS, override=True)
+def resident_ctas(device: int, cluster: int) -> int:
+    """How many CTAs, one to an SM, run at once in clusters of this size: whole clusters, and at least one."""
+    ctas = _resident.get((device, cluster))
+    if ctas is None:
+        ctas = _resident[device, cluster] = max(_resident_clusters(device, cluster), 1) * cluster
+    limit = _launch.sm_count
+    return ctas if limit is None else min(ctas, max(limit // cluster, 1) * cluster)
+
+
+def _resident_clusters(device: int, cluster: int) -> int:
+    """A cluster lies within one GPC, and GPCs differ in size, so only the driver knows. The device must be current."""
+    from cuda.bindings import driver  # slow to import, and useless without a GPU
+
+    def call(function: Any, *arguments: Any) -> Any:
+        status, *results = function(*arguments)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise DeviceError(f"{function.__name__} failed with {status.name} on GPU {device}, which must be Hopper.")
+        return results[0] if results else None
+
+    if cluster == 1:
+        return int(tvm.cuda(device).multi_processor_count)
+    # An empty kernel that asks for all of an SM's shared memory stands for any kernel with one CTA to an SM.
+    most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    nbytes = call(driver.cuDeviceGetAttribute, most, call(driver.cuDeviceGet, device))
+    # The module is never unloaded: that would synchronise the device, which a graph capture forbids.
+    probe = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, PROBE_PTX.encode() + b"\0"), b"probe")
+    allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call(driver.cuFuncSetAttribute, probe, allowed, nbytes)
+
+    shape = driver.CUlaunchAttribute()
+    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 128, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = nbytes, [shape], 1
+    return int(call(driver.cuOccupancyMaxActiveClusters, probe, config))
+
+
+# So that tvm.cuda() works for the user's own tensors too.
+load_cuda_runtime()

@@ -1,0 +1,83 @@
+"""Call a compiled program with as little Python as possible on the way."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+
+from tirlower.errors import ArgumentError, DeviceError, TirlowerError
+from tirlower.runtime.arguments import check_arguments, check_sm_count
+from tirlower.runtime.device import sm_limit, why_no_gpu
+from tirlower.runtime.program import Program
+
+
+class Launcher:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._module: tvm_ffi.Module | None = None
+        self._function: Callable[..., Any] | None = None
+        # Once a call has succeeded, calls whose first tensor has the same type need nothing but the compiled code.
+        self._direct_type: type | None = None
+
+    def __call__(self, *arguments: Any, sm_count: int | None = None) -> None:
+        """Launch, without waiting, on the current stream of torch or CuPy. `sm_count` caps a persistent grid."""
+        try:
+            if sm_count is None and arguments and type(arguments[0]) is self._direct_type:
+                self._function(*arguments)  # type: ignore[misc]
+            else:
+                self._launch(arguments, sm_count)
+        except TirlowerError:
+            raise
+        except Exception as error:  # compiled code, DLPack and the driver each fail in their own way
+            raise self._explain(arguments, error) from None
+
+    def _launch(self, arguments: tuple[Any, ...], sm_count: int | None) -> None:
+        function = self._function or self._load(arguments)
+        cupy = sys.modules.get("cupy")
+        array = next((value for value in arguments if cupy and isinstance(value, cupy.ndarray)), None)
+        with contextlib.ExitStack() as settings:
+            if sm_count is not None:
+                settings.enter_context(sm_limit(check_sm_count(sm_count)))
+            if cupy and array is not None:
+                # tvm_ffi finds torch's current stream by itself, but not CuPy's.
+                stream = cupy.cuda.get_current_stream(array.device.id).ptr
+                settings.enter_context(tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", array.device.id), stream))
+            function(*arguments)
+        if array is None and arguments and hasattr(arguments[0], "__dlpack__"):
+            self._direct_type = type(arguments[0])
+
+    def _load(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+        if self.program.entry is None:
+            raise TirlowerError("The module has several functions and none is `main`. Call kernel.module[name].")
+        if reason := why_no_gpu():
+            if self.program.signature is not None:
+                check_arguments(self.program.signature, arguments, on_gpu=False)
+            raise DeviceError(
+                f"There is no GPU to launch on: {reason}. Use a machine with a Hopper GPU, or run on the CPU with "
+                "kernel.simulate and NumPy arrays."
+            )
+        self._module = self.program.load()
+        self._function = function = self._module.get_function(self.program.entry)
+        return function
+
+    def _explain(self, arguments: tuple[Any, ...], error: Exception) -> TirlowerError:
+        if self.program.signature is not None:
+            try:
+                check_arguments(self.program.signature, arguments, on_gpu=True)
+            except ArgumentError as problem:
+                return problem
+            except (BufferError, RuntimeError, ValueError):  # a tensor that cannot even be described
+                pass
+        message = str(error).partition("// func_name=")[0].strip()  # TVM appends the whole CUDA source
+        if "NO_BINARY_FOR_GPU" in message:
+            return DeviceError("This GPU cannot run the kernel, which is built for Hopper. Use an H100 or an H200.")
+        if "tensor map" in message or "global_strides" in message or "globalStrides" in message:
+            return ArgumentError(
+                f"TMA cannot read a tensor with these strides: each must be a multiple of 16 bytes. Pad the rows, or "
+                f"pass a contiguous copy. TVM says: {message}"
+            )
+        if isinstance(error, TypeError | ValueError | BufferError | OverflowError) or "CUDA" not in message.upper():
+            return ArgumentError(f"The kernel refused its arguments: {message}")
+        return DeviceError(f"The launch failed, perhaps because of an earlier kernel's fault: {message}")
