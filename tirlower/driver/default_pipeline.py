@@ -12,14 +12,26 @@ def default_pipeline() -> Pipeline:
     """Takes any CUDA schedule to race-free kernels. In one without tile annotations, the tile passes do nothing."""
     steps = [
         # Blocks become loops.
+        passes.KeepGridAnnotations(),
         *stock.front_passes(),
         # Tiles: each operation is on a whole tile, and belongs to the whole CTA.
+        passes.RecognizeTiles(),
+        passes.PersistTiles(),
+        passes.MulticastLoads(),
+        passes.AliasEpilogueInput(),
+        passes.PipelineLoads(),
+        passes.FormChannels(),
+        passes.PipelineMmas(),
+        passes.SpecializeWarps(),
+        passes.LowerTiles(),
         # Threads: memory is placed first, and only then synchronised.
         *stock.middle_passes(),
         passes.RecordSignature(),
         passes.HoistResidentCtas(),
         passes.SplitHostDevice(),
+        passes.MergeSharedMemoryAllocations(),
         # PTX and the packed API.
+        passes.LowerToPtx(),
         passes.SkipEmptyLaunches(),
         *stock.back_passes(),
     ]

@@ -19,8 +19,16 @@ WARPGROUPS = "tirlower.warpgroups"  # how many warpgroups share a tile's rows
 SPECIALIZE = "tirlower.specialize"  # give the loads warps of their own; 2 adds a second team, on alternate tiles
 
 # AttrStmt keys that passes write.
+GRID = "tirlower.grid"  # round a tile kernel; node: the requests on its blockIdx loops that no pass has met yet
+TILE = "tirlower.tile"  # round the work for one live tile of a persistent kernel
+FILL = "tirlower.fill"  # round the loads of one slot; value: the address of its full mbarrier
 ROLE = "tirlower.role"  # node: the name of the warps that run the body
+COMPUTE = "compute"  # the role that does everything but load
+TEAMS = "tirlower.teams"  # in GRID's node: how many teams take turns at the compute role
 SYNC = "tirlower.sync"  # see tirlower.ir.syncs
+
+# On the allocation of a shared tile: its first axis counts this many slots.
+SLOTS = "tirlower.slots"
 
 # PrimFunc attributes.
 TILED = "tirlower.tiled"  # the function holds a kernel that LowerTiles has spread over threads

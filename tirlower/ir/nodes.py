@@ -26,6 +26,13 @@ def substitute(root: Any, values: Mapping[tirx.Var, Any]) -> Any:
     return structural_map(root, (tirx.Var, lambda var: exprs.get(var, var)))
 
 
+def renamed(stmt: tirx.Stmt) -> tirx.Stmt:
+    """A copy with fresh variables for all that it defines, which can stand beside the original."""
+    defined = [loop.loop_var for loop in find(stmt, tirx.For)] + [bind.var for bind in find(stmt, tirx.Bind)]
+    defined += [allocation.buffer for allocation in find(stmt, tirx.AllocBuffer)]
+    return substitute(stmt, {var: tirx.Var(var.name, var.ty) for var in defined})
+
+
 def variables(root: Any) -> set[tirx.Var]:
     """Every variable and buffer that `root` mentions."""
     return set(find(root, tirx.Var))

@@ -10,7 +10,7 @@ from tirlower.ir.operation import Operation
 # Values.
 
 
-class ResidentCtas(Operation, result="int32", pure=True):
+class ResidentCtas(Operation, result="int32"):
     """On the host: how many CTAs, one to an SM, can run at once in clusters of this size. At least one cluster."""
 
     cluster: int
@@ -61,7 +61,7 @@ class NamedBarrier(Operation):
 
 
 class ClusterBarrier(Operation):
-    """Among all threads of a cluster."""
+    """Among all threads of a cluster. It publishes what a ChannelInitFence has fenced, and no other write."""
 
 
 class ProxyFence(Operation):

@@ -1,0 +1,140 @@
+"""Who fills each channel, who releases it, and so how many arrivals each of its mbarriers counts."""
+
+import enum
+from dataclasses import dataclass
+from math import prod
+
+from tvm import ir, tirx
+
+from tirlower.analysis.tile_facts import Facts
+from tirlower.hardware import WARP_THREADS
+from tirlower.ir import ops
+from tirlower.ir.nodes import constant, find, pointee, sequence, statements, variables
+from tirlower.ir.rings import Ring
+from tirlower.ir.scalars import assign, declare, int32, repeat, when
+from tirlower.ir.syncs import BARRIER, CHANNEL_WAIT, Sync
+from tirlower.ir.tile_ops import (
+    Nest,
+    RingAdvance,
+    SlotRelease,
+    TileLoad,
+    TileMma,
+    TileStore,
+    is_fill,
+    is_tile_op,
+    leaves,
+    loaded_tile,
+    written_buffer,
+)
+from tirlower.passes.tile_lowering.layouts import Layouts
+from tirlower.passes.tile_lowering.thread_loops import copies_asynchronously, lower_async_load, lower_nest
+from tirlower.passes.tile_lowering.threads import Threads
+from tirlower.passes.tile_lowering.tma import TensorMaps, lower_load
+
+_ORIGIN = "LowerTiles"
+_ELEMENTS_FOR_ONE_WARP = 512
+
+
+class Releaser(enum.Enum):
+    WARPGROUP = "only wgmma read the slot, and its wait speaks for the whole warpgroup"
+    WARP = "threads touched the slot, so each warp speaks for itself"
+    STORE_ISSUER = "a TMA store read the slot last, behind a barrier that every thread's access came before"
+
+
+@dataclass(frozen=True, eq=False)
+class Release:
+    by: Releaser
+    peers: int  # how many CTAs must hear of it
+
+    def arrivals(self, compute: Threads) -> int:
+        return self.peers * (compute.warps if self.by is Releaser.WARP else compute.warpgroups)
+
+
+def plan_releases(body: tirx.Stmt, cluster: int) -> dict[tirx.Buffer, Release]:
+    """For each empty mbarrier."""
+    plans = {}
+    for release in SlotRelease.find(body):
+        tiles = {pointee(tile).source for tile in release.tiles}
+        steps = [step for step in leaves(body) if is_tile_op(step) and variables(step) & tiles]
+        is_multicast = any(load.peers > 1 for step in steps if (load := TileLoad.match(step)))
+        by = _releaser([step for step in steps if loaded_tile(step) is None])
+        plans[pointee(release.empty).source] = Release(by, cluster if is_multicast else 1)
+    return plans
+
+
+def _releaser(users: list[tirx.Stmt]) -> Releaser:
+    if users and all(map(TileMma.match, users)):
+        return Releaser.WARPGROUP
+    if len(users) == 2 and Nest.match(users[0]) and (store := TileStore.match(users[1])):
+        written = written_buffer(users[0])
+        if written is not None and written.same_as(store.tile.source) and _uses_registers(users[0]):
+            return Releaser.STORE_ISSUER
+    return Releaser.WARP
+
+
+def _uses_registers(nest: tirx.Stmt) -> bool:
+    """Then every warp writes some of its own warpgroup's rows, and the barrier before the store holds them all."""
+    return any(load.source.scope() == "local" and len(load.indices) == 2 for load in find(nest, ir.TensorLoad))
+
+
+def lower_release(release: SlotRelease, plan: Release, threads: Threads) -> tirx.Stmt:
+    def to(peer: ir.Expr) -> tirx.Stmt:
+        return ops.ChannelRelease(release.empty, peer if plan.peers > 1 else int32(-1), release.tiles).stmt()
+
+    if plan.by is Releaser.STORE_ISSUER:
+        return threads.in_one_thread_per_warpgroup(repeat("peer", plan.peers, to))
+    if plan.by is Releaser.WARPGROUP:
+        return when(threads.index_in_warpgroup < plan.peers, to(threads.index_in_warpgroup))
+    names = ", ".join(pointee(tile).source.name for tile in release.tiles) or "the turn"
+    earlier, later = f"every lane's use of {names}", f"release of {names}"
+    gather = Sync(BARRIER, f"{later} after {earlier}", _ORIGIN, earlier, later).around(ops.WarpBarrier().stmt())
+    return sequence([gather, when(threads.lane < plan.peers, to(threads.lane))])
+
+
+def needs_many_threads(root: tirx.Stmt) -> bool:
+    """Whether threads copy more into the slots under `root` than one warp can keep up with."""
+    nests = [Nest.match(load) for fill in find(root, tirx.AttrStmt) if is_fill(fill) for load in statements(fill.body)]
+    return sum(prod(extent for _, extent in nest.axes) for nest in nests if nest) > _ELEMENTS_FOR_ONE_WARP
+
+
+def lower_fill(
+    fill: tirx.AttrStmt, layouts: Layouts, threads: Threads, rank: ir.Expr, maps: TensorMaps, facts: Facts
+) -> tuple[tirx.Stmt, int]:
+    """The loads of one slot, and how many arrivals on its full mbarrier they make."""
+    full, loads = fill.value, statements(fill.body)
+    steps, arrivals = [], 0
+    if boxes := [box for load in loads if (box := TileLoad.match(load))]:
+        expect = ops.ChannelExpect(full, sum(layouts.shared[box.tile.source].slot_bytes for box in boxes)).stmt()
+        issues = [lower_load(box, layouts.shared[box.tile.source], full, rank, maps) for box in boxes]
+        steps.append(threads.in_one_thread(expect, *issues))
+        arrivals += 1
+    nests = [nest for load in loads if (nest := Nest.match(load))]
+    for asynchronous, lower in ((True, lower_async_load), (False, lower_nest)):
+        if chosen := [nest for nest in nests if copies_asynchronously(nest, layouts, facts) == asynchronous]:
+            tiles = tuple(tirx.address_of(layouts.shared[nest.store.buffer].storage[0]) for nest in chosen)
+            steps += [lower(nest, layouts, threads, facts) for nest in chosen]
+            steps.append(ops.ChannelCommit(full, asynchronous, tiles).stmt())
+            arrivals += threads.warps * WARP_THREADS
+    return sequence(steps), arrivals
+
+
+def lower_advance(advance: RingAdvance) -> tirx.Stmt:
+    ring = Ring(advance.cursor.source, advance.slots)
+    slot, parity, steps = ring.cursor[0], ring.parity, advance.steps
+    if ring.slots == 1:
+        return assign(parity, parity ^ steps % 2)
+    if constant(steps) == 1:
+        wrap = assign(slot, tirx.Select(slot == ring.slots - 1, 0, slot + 1))
+        return sequence([assign(parity, parity ^ int32(tirx.EQ(slot, ring.slots - 1))), wrap])
+    moved: list[tirx.Stmt] = []
+    position = declare("ring_position", slot + steps, moved)
+    laps, place = tirx.truncdiv(position, ring.slots), tirx.truncmod(position, ring.slots)
+    return sequence([*moved, assign(parity, parity ^ laps % 2), assign(slot, place)])
+
+
+def await_peers(acquire: ops.ChannelAcquire, ring: Ring) -> tirx.Stmt:
+    """A last lap of a multicast ring. Once every slot is back, no peer will touch this CTA again."""
+    names = ", ".join(pointee(tile).source.name for tile in acquire.tiles)
+    earlier, later = f"the peers' last release of {names}", "exit"
+    wait = Sync(CHANNEL_WAIT, f"{later} after {earlier}", _ORIGIN, earlier, later).around(acquire.stmt())
+    return repeat("last_lap", ring.slots, lambda _: sequence([wait, ring.advance()]), unroll=False)

@@ -1,0 +1,188 @@
+"""Elementwise nests that touch local tiles: each thread runs the iterations whose elements it holds.
+
+16-bit shared tiles are read and written 16 columns at a time, with ldmatrix and stmatrix.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+from tvm_ffi import structural_equal
+
+from tirlower.analysis.tile_facts import Facts
+from tirlower.errors import ScheduleError
+from tirlower.hardware import MMA_COLUMN_STEP
+from tirlower.ir import ops
+from tirlower.ir.nodes import dtype_of, rewrite, sequence, substitute
+from tirlower.ir.scalars import Index, assign, int32, registers, repeat, when
+from tirlower.ir.tile_ops import Nest
+from tirlower.passes.tile_lowering.layouts import Layouts
+from tirlower.passes.tile_lowering.register_layouts import (
+    Place,
+    Spread,
+    accesses,
+    first_row,
+    offset_from,
+    row_and_column,
+    row_blocks,
+)
+from tirlower.passes.tile_lowering.threads import Threads
+
+_MATRIX_TYPES = ("float16", "bfloat16")
+_PER_GROUP = 4  # a thread's elements in 16 rows of 8 columns
+
+
+def spread_of(nest: Nest, layouts: Layouts) -> Spread | None:
+    """How the nest's iterations are tied to threads, if they are."""
+    spreads = {layouts.local[access.source].spread for access in accesses(nest) if access.source in layouts.local}
+    if nest.store.buffer.scope() != "local":
+        spreads.discard(Spread.REPLICATED)
+    elif not spreads:
+        return Spread.REPLICATED
+    if not spreads:
+        return None
+    if len(nest.axes) == 2:
+        return Spread.TILE
+    return next(spread for spread in Spread if spread in spreads)
+
+
+@dataclass(frozen=True, eq=False)
+class FragmentNest:
+    nest: Nest
+    spread: Spread
+    layouts: Layouts
+    threads: Threads
+    facts: Facts
+
+    def lower(self) -> tirx.Stmt:
+        nest, name = self.nest, self.nest.store.buffer.name
+        for var, extent in nest.axes:
+            self.facts.bind(var, extent)
+        if self.spread is Spread.TILE:
+            if len(nest.axes) != 2:
+                raise self._refuse("covers one row or column of a local tile")
+            (_, rows), (_, columns) = row_and_column(nest)
+            return repeat("block", row_blocks(rows, name, self.threads), lambda block: self._block(block, columns))
+        if nest.store.buffer.scope() != "local":
+            raise self._refuse("copies out a vector of which several threads hold each element")
+        extent = nest.axes[0][1] if nest.axes else 1
+        if self.spread is Spread.ROWS:
+            blocks = row_blocks(extent, name, self.threads)
+            return repeat("row", 2 * blocks, lambda n: self._iteration(Place(block=n // 2, half=n % 2), []))
+        if self.spread is Spread.COLUMNS:
+            self._check_columns(extent)
+            return repeat("column", extent // 4, lambda n: self._iteration(Place(group=n // 2, neighbour=n % 2), []))
+        whole = when(nest.guard, nest.store)
+        return self.layouts.resolve(
+            repeat("element", extent, lambda n: substitute(whole, {v: n for v, _ in nest.axes}))
+        )
+
+    def _block(self, block: ir.Expr, columns: int) -> tirx.Stmt:
+        self._check_columns(columns)
+        pairs, odd = divmod(columns // MMA_COLUMN_STEP, 2)
+        last = self._groups(block, int32(2 * pairs), 1) if odd else None
+        return sequence([repeat("pair", pairs, lambda pair: self._groups(block, pair * 2, 2)), last])
+
+    def _groups(self, block: ir.Expr, group: ir.Expr, count: int) -> tirx.Stmt:
+        """One or two groups of 8 columns."""
+        nest, steps, size = self.nest, [], count * _PER_GROUP
+
+        def place(n: Index) -> Place:
+            return Place(block, n // 2 % 2, group + n // _PER_GROUP, n % 2)
+
+        staged: list[tuple[ir.TensorLoad, tirx.Buffer]] = []
+        for load in nest.loads if nest.guard is None else []:
+            if _lookup(load, staged) is None and (row := self._matrix_row(load, block, group, count)) is not None:
+                held = registers(f"{load.source.name}_fragment", size, dtype_of(load))
+                staged.append((load, held))
+                steps += [tirx.AllocBuffer(held), ops.LoadMatrix(row, tirx.address_of(held[0]), 2 * count).stmt()]
+
+        def each(finish: Callable[[ir.Expr, tirx.BufferStore], tirx.Stmt] | None = None) -> tirx.Stmt:
+            def one(n: ir.Expr) -> tirx.Stmt:
+                iteration = self._iteration(place(n), [(load, held[n]) for load, held in staged])
+                return finish(n, iteration) if finish else iteration
+
+            return repeat("element", size, one)
+
+        target = accesses(nest)[0]
+        row = self._matrix_row(target, block, group, count) if nest.guard is None else None
+        if row is None:
+            return sequence([*steps, each()])
+        results = registers(f"{target.source.name}_values", size, "float32")
+        compute = each(lambda n, store: assign(results[n], _before_rounding(store.value)))
+        write = ops.StoreMatrix(row, tuple(results[n] for n in range(size))).stmt()
+        return sequence([*steps, tirx.AllocBuffer(results), compute, write])
+
+    def _matrix_row(self, access: ir.TensorLoad, block: ir.Expr, group: ir.Expr, count: int) -> ir.Expr | None:
+        """The 16 bytes that this lane addresses, if ldmatrix or stmatrix can do `access`."""
+        layout = self.layouts.shared.get(access.source)
+        if layout is None or len(layout.shape) != 2 or dtype_of(access) not in _MATRIX_TYPES:
+            return None
+        (row, rows), (column, _) = row_and_column(self.nest)
+        *slot, row_index, column_index = access.indices
+        start = offset_from(column, column_index, self.nest)
+        if start is None or not row_index.same_as(row) or layout.shape[1] % MMA_COLUMN_STEP:
+            return None
+        if not self.facts.divides(MMA_COLUMN_STEP, start):
+            return None
+        lane = self.threads.lane
+        at = first_row(rows, block, self.threads) + lane % 16, start + (group + lane // 16 % count) * MMA_COLUMN_STEP
+        return tirx.address_of(layout.element([*slot, *at]))
+
+    def _iteration(self, place: Place, staged: list[tuple[ir.TensorLoad, ir.TensorLoad]]) -> tirx.Stmt:
+        """The nest's statement for one of this thread's elements."""
+        axes = row_and_column(self.nest) if self.spread is Spread.TILE else list(self.nest.axes)
+        values = {}
+        if self.spread is not Spread.COLUMNS:
+            values[axes[0][0]] = place.row(axes[0][1], self.threads)
+        if self.spread is not Spread.ROWS:
+            values[axes[-1][0]] = place.column(self.threads)
+
+        def held(access: ir.TensorLoad) -> ir.TensorLoad:
+            layout = self.layouts.local.get(access.source)
+            if layout is None or layout.spread is Spread.REPLICATED:
+                return access if (ready := _lookup(access, staged)) is None else ready
+            first_group: Index = 0
+            if layout.spread is not Spread.COLUMNS and not (
+                self.spread is not Spread.COLUMNS
+                and access.indices[0].same_as(axes[0][0])
+                and layout.shape[0] == axes[0][1]
+            ):
+                raise self._refuse(f"touches `{access}`, a row that another thread holds")
+            if layout.spread is not Spread.ROWS:
+                start = offset_from(axes[-1][0], access.indices[-1], self.nest)
+                if self.spread is Spread.ROWS or start is None or not self.facts.divides(MMA_COLUMN_STEP, start):
+                    raise self._refuse(f"touches `{access}`, a column that another thread holds")
+                first_group = self.facts.simplify(start // MMA_COLUMN_STEP)
+            return layout.element(place, first_group)
+
+        def move(node: Any) -> Any:
+            if isinstance(node, ir.TensorLoad):
+                return held(node)
+            target = node.buffer[tuple(node.indices)]
+            return assign(held(target) if node.buffer in self.layouts.local else target, node.value)
+
+        statement = rewrite(when(self.nest.guard, self.nest.store), (ir.TensorLoad, tirx.BufferStore), move)
+        return self.layouts.resolve(substitute(statement, values))
+
+    def _check_columns(self, columns: int) -> None:
+        if columns % MMA_COLUMN_STEP:
+            raise self._refuse(f"covers {columns} columns, not a multiple of {MMA_COLUMN_STEP}")
+
+    def _refuse(self, why: str) -> ScheduleError:
+        return ScheduleError(
+            f"The elementwise operation that writes {self.nest.store.buffer.name} {why}. A local tile is spread over "
+            "threads: touch it at [i, j] or [i, multiple of 8 + j] for all its rows, or pass it through a shared tile."
+        )
+
+
+def _lookup(access: ir.TensorLoad, table: list[tuple[ir.TensorLoad, Any]]) -> Any:
+    return next((value for known, value in table if structural_equal(known, access)), None)
+
+
+def _before_rounding(value: ir.Expr) -> ir.Expr:
+    """StoreMatrix rounds two values in one instruction, so hand it the float32 that the cast would have rounded."""
+    return (
+        value.value if isinstance(value, tirx.Cast) and dtype_of(value.value) == "float32" else value.astype("float32")
+    )

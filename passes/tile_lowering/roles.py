@@ -1,0 +1,96 @@
+"""Which warps run which role, and how the registers are divided among them."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tirlower.errors import ScheduleError
+from tirlower.hardware import MAX_REGISTERS_PER_THREAD, MMA_ROWS, REGISTERS_PER_SM, WARPGROUP_THREADS, WARPGROUP_WARPS
+from tirlower.ir import ops
+from tirlower.ir.annotations import COMPUTE, ROLE, TEAMS, WARPGROUPS
+from tirlower.ir.nodes import find, sequence, statements
+from tirlower.ir.scalars import when
+from tirlower.ir.tile_kernel import TileKernel
+from tirlower.passes.tile_lowering.channels import needs_many_threads
+from tirlower.passes.tile_lowering.threads import Threads
+
+_MAX_WARPGROUPS = 3
+_REGISTER_STEP = 8
+_SCALAR_REGISTERS = 24  # the least that a thread needs beside its tiles
+_COMFORTABLE_SCALAR_REGISTERS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    prologue: list[tirx.Stmt]  # allocations
+    producers: list[tuple[tirx.AttrStmt, Threads]]
+    compute_body: tirx.Stmt
+    compute: Threads
+
+    @staticmethod
+    def assign(kernel: TileKernel) -> "Roles":
+        thread, warp = tirx.Var("threadIdx_x", "int32"), tirx.Var("warp", "int32")
+        roles = [s for s in statements(kernel.body) if isinstance(s, tirx.AttrStmt) and s.attr_key == ROLE]
+        loading = [role for role in roles if str(role.node) != COMPUTE]
+        teams = kernel.requests.get(TEAMS, 1)
+        warps = WARPGROUP_WARPS * (1 if teams > 1 else _warpgroups(kernel))
+        compute = Threads(thread, warp, WARPGROUP_WARPS if loading else 0, warps, teams)
+        if not roles:
+            return Roles([], [], kernel.body, compute)
+        if len(loading) > WARPGROUP_WARPS:
+            raise ScheduleError(
+                f"The kernel has {len(loading)} channels, and only {WARPGROUP_WARPS} warps to load them. "
+                "Compute neighbouring loads at the same loop, so that they share a channel."
+            )
+        busy = [role for role in loading if needs_many_threads(role)]
+        producers, first = [], 0
+        for role in loading:
+            count = (WARPGROUP_WARPS - len(loading)) // len(busy) + 1 if role in busy else 1
+            producers.append((role, compute.select(first, count)))
+            first += count
+        return Roles([s for s in statements(kernel.body) if s not in roles], producers, roles[-1], compute)
+
+    @property
+    def thread_count(self) -> int:
+        return (
+            (self.compute.first_warp + self.compute.warps * self.compute.teams) * WARPGROUP_THREADS // WARPGROUP_WARPS
+        )
+
+    def dispatch(self, producers: list[tirx.Stmt], compute: tirx.Stmt, tile_registers: int) -> tirx.Stmt:
+        """Send each warp to its role's lowered code."""
+        at_launch = _registers_each(REGISTERS_PER_SM, self.thread_count)
+        for_loads, for_compute = self._divide_registers(at_launch)
+        if tile_registers + _SCALAR_REGISTERS > for_compute:
+            raise ScheduleError(
+                f"The local tiles need {tile_registers} registers a thread, and with {self.thread_count} threads there "
+                f"is room for {for_compute - _SCALAR_REGISTERS}. Use a smaller tile, or share it among more warpgroups."
+            )
+        if not producers:
+            return compute
+        loads = [when(threads.are_running, code) for (_, threads), code in zip(self.producers, producers, strict=True)]
+        if for_compute > at_launch and tile_registers + _COMFORTABLE_SCALAR_REGISTERS > at_launch:
+            loads.insert(0, ops.SetRegisters(for_loads, False).stmt())
+            compute = sequence([ops.SetRegisters(for_compute, True).stmt(), compute])
+        return tirx.IfThenElse(self.compute.warp < self.compute.first_warp, sequence(loads), compute)
+
+    def _divide_registers(self, at_launch: int) -> tuple[int, int]:
+        """The two never add up to more than the launch gave: a warpgroup that asked for more would wait for ever."""
+        computing = self.thread_count - WARPGROUP_THREADS
+        if not self.producers or computing == WARPGROUP_THREADS:
+            return at_launch, at_launch
+        for_loads = 40 if computing == 2 * WARPGROUP_THREADS else 32
+        return for_loads, _registers_each(at_launch * self.thread_count - for_loads * WARPGROUP_THREADS, computing)
+
+
+def _registers_each(total: int, threads: int) -> int:
+    return min(total // threads // _REGISTER_STEP * _REGISTER_STEP, MAX_REGISTERS_PER_THREAD)
+
+
+def _warpgroups(kernel: TileKernel) -> int:
+    tiles = [a.buffer for a in find(kernel.body, tirx.AllocBuffer) if a.buffer.scope() == "local"]
+    heights = [int(tile.shape[0]) for tile in tiles if len(tile.shape) == 2]
+    default = 2 if heights and all(rows % (2 * MMA_ROWS) == 0 for rows in heights) else 1
+    warpgroups = kernel.requests.get(WARPGROUPS, default)
+    if warpgroups > _MAX_WARPGROUPS:
+        raise ScheduleError(f"{warpgroups} warpgroups are asked to share a tile. Ask for 1 to {_MAX_WARPGROUPS}.")
+    return warpgroups

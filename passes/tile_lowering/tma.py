@@ -1,0 +1,127 @@
+"""Tile loads and stores as TMA boxes, and the tensor maps that the host makes for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+
+from tirlower.analysis.tile_boxes import strides_of
+from tirlower.analysis.tile_facts import Facts
+from tirlower.errors import ScheduleError
+from tirlower.hardware import SWIZZLE_SPANS
+from tirlower.ir import ops
+from tirlower.ir.nodes import dtype_of, element_bytes, sequence
+from tirlower.ir.scalars import Index, all_of, int32, repeat, when
+from tirlower.ir.syncs import STORE_WAIT, Sync
+from tirlower.ir.tile_ops import TileLoad, TileStore
+from tirlower.passes.tile_lowering.shared_layouts import SWIZZLE_ROWS, SharedLayout
+from tirlower.passes.tile_lowering.threads import Threads
+
+_L2_PROMOTION_256_BYTES = 3
+
+# Makes the instruction for one box, from its shared pointer, size, tensor map and coordinates.
+Issue = Callable[[ir.Expr, int, ir.Expr, tuple[ir.Expr, ...]], tirx.Stmt]
+
+
+@dataclass
+class TensorMaps:
+    """One map for each tensor, box and swizzle."""
+
+    facts: Facts
+    encodes: list[tirx.Stmt] = field(default_factory=list)
+    prefetches: list[tirx.Stmt] = field(default_factory=list)
+    _made: dict[tuple[tirx.Buffer, tuple[int, ...], int], tirx.Var] = field(default_factory=dict)
+
+    def get(self, tensor: tirx.Buffer, box: list[int], span: int) -> ir.Expr:
+        key = (tensor, tuple(box), span)
+        if key not in self._made:
+            self._made[key] = self._encode(tensor, box, span)
+        return tirx.address_of(self._made[key])
+
+    def _encode(self, tensor: tirx.Buffer, box: list[int], span: int) -> tirx.Var:
+        var = tirx.Var(f"{tensor.name}_map", T.handle("tensormap").ty)
+        strides = [stride.astype("int64") * element_bytes(tensor) for stride in strides_of(tensor)[:-1]]
+        encode = tirx.tensormap_encode_tiled(
+            var,
+            tensor.data,
+            *reversed(tensor.shape),
+            *reversed(strides),
+            *reversed(box),
+            *[1] * len(box),
+            descriptor_dtype=dtype_of(tensor),
+            rank=len(box),
+            swizzle=len(SWIZZLE_SPANS) - SWIZZLE_SPANS.index(span) if span else 0,
+            l2_promotion=_L2_PROMOTION_256_BYTES,
+        )
+        # The driver refuses an empty tensor, and no tile reaches one.
+        exists = all_of(extent > 0 for extent in tensor.shape if not self.facts.holds(extent > 0))
+        self.encodes += [tirx.Bind(var, tirx.op.tvm_stack_alloca("tensormap", 1)), when(exists, tirx.Evaluate(encode))]
+        self.prefetches.append(when(exists, ops.PrefetchTensorMap(tirx.address_of(var)).stmt()))
+        return var
+
+
+@dataclass(frozen=True, eq=False)
+class _Boxes:
+    """A band of `rows` rows of a tile, cut into boxes one panel wide."""
+
+    tile: ir.TensorRegion
+    tensor: ir.TensorRegion
+    layout: SharedLayout
+    first_row: Index
+    rows: int
+
+    def each(self, maps: TensorMaps, issue: Issue) -> tirx.Stmt:
+        height, width = self.layout.box_rows(self.rows), self.layout.panel_columns
+        row_axis, column_axis = (at for at, axis in enumerate(self.tensor.region) if int(axis.extent) > 1)
+        box = [{row_axis: height, column_axis: width}.get(at, 1) for at in range(len(self.tensor.region))]
+        tensor_map = maps.get(self.tensor.source, box, self.layout.span)
+        slot, (_, first_column) = self.layout.split([axis.min for axis in self.tile.region])
+
+        def one(panel: ir.Expr, part: ir.Expr) -> tirx.Stmt:
+            row, column = self.first_row + part * height, panel * width
+            shifts = {row_axis: row, column_axis: column}
+            at = [int32(axis.min + shifts.get(n, 0)) for n, axis in enumerate(self.tensor.region)]
+            pointer = tirx.address_of(self.layout.storage[slot + self.layout.unswizzled(row, first_column + column)])
+            return issue(pointer, height * width * self.layout.element_bytes, tensor_map, tuple(reversed(at)))
+
+        panels = int(self.tile.region[-1].extent) // width
+        return repeat("panel", panels, lambda panel: repeat("part", self.rows // height, lambda part: one(panel, part)))
+
+
+def lower_load(load: TileLoad, layout: SharedLayout, full: ir.Expr, rank: ir.Expr, maps: TensorMaps) -> tirx.Stmt:
+    """Run by one thread. Peers split the rows; if these do not go round, the last peers fetch nothing."""
+    rows = layout.shape[0]
+    fetchers = max(n for n in range(1, load.peers + 1) if rows % (n * SWIZZLE_ROWS) == 0)
+    peer, mask = int32(0), int32(0)
+    if load.peers > 1:
+        peer = rank // load.peer_stride % load.peers
+        pattern = sum(1 << (n * load.peer_stride) for n in range(load.peers))
+        mask = int32(pattern) << (rank - peer * load.peer_stride)
+
+    def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
+        return ops.TmaLoad(pointer, nbytes, full, mask, load.evict, tensor_map, at).stmt()
+
+    boxes = _Boxes(load.tile, load.tensor, layout, peer * (rows // fetchers), rows // fetchers)
+    return when(peer < fetchers if fetchers < load.peers else None, boxes.each(maps, issue))
+
+
+def lower_store(store: TileStore, layout: SharedLayout, threads: Threads, maps: TensorMaps) -> tirx.Stmt:
+    """Each warpgroup stores its own rows, so that it need not wait for the others."""
+    rows, name = layout.shape[0], store.tile.source.name
+    if rows % (threads.warpgroups * SWIZZLE_ROWS):
+        raise ScheduleError(
+            f"{name} has {rows} rows, which {threads.warpgroups} warpgroups cannot store in groups of {SWIZZLE_ROWS}. "
+            "Change the tile's height or the number of warpgroups."
+        )
+
+    def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
+        return ops.TmaStore(pointer, nbytes, store.evict, tensor_map, at).stmt()
+
+    share = rows // threads.warpgroups
+    earlier, later = f"TMA store of {name}", f"reuse of {name}"
+    wait = Sync(STORE_WAIT, f"{later} after {earlier}", "LowerTiles", earlier, later).around(
+        ops.StoreWait(0, False).stmt()
+    )
+    boxes = _Boxes(store.tile, store.tensor, layout, threads.warpgroup * share, share).each(maps, issue)
+    return threads.in_one_thread_per_warpgroup(sequence([boxes, ops.StoreCommit().stmt(), wait]))
