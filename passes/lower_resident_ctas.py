@@ -32,8 +32,9 @@ class LowerResidentCtas(LoweringPass):
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not ResidentCtas.find(func.body):
             return func
-        packed = [call for call in find(func.body, ir.Call) if callee(call) == "tirx.tvm_call_packed"]
-        device = next((call.args[2] for call in packed if call.args[0].value == "__tvm_set_device"), 0)
+        device = device_of(func)
+        if device is None:
+            device = tirx.const(0)
 
         def lower(call: ir.Call) -> ir.Expr:
             question = ResidentCtas.match(call)
@@ -45,6 +46,12 @@ class LowerResidentCtas(LoweringPass):
             return tirx.max(tirx.truncdiv(sms, question.cluster), 1) * question.cluster
 
         return func.with_body(rewrite(func.body, ir.Call, lower))
+
+
+def device_of(func: tirx.PrimFunc) -> ir.Expr | None:
+    """The number of the GPU that a packed function's tensors are on."""
+    packed = [call for call in find(func.body, ir.Call) if callee(call) == "tirx.tvm_call_packed"]
+    return next((call.args[2] for call in packed if call.args[0].value == "__tvm_set_device"), None)
 
 
 def _hoist(stmt: tirx.Stmt) -> tirx.Stmt:

@@ -60,8 +60,9 @@ def _alignments(func: tirx.PrimFunc) -> dict[tirx.Var, int]:
     owners = {param: param for param in func.params if tirx.is_buffer_var(param)}
     for stmt in find(func.body, (tirx.DeclBuffer, tirx.Bind)):
         view, pointer = (stmt.var, stmt.value) if isinstance(stmt, tirx.Bind) else (stmt.buffer, stmt.data)
-        if not isinstance(view.ty, ir.PrimType):
-            owners.update({view: owners[var] for var in find(pointer, tirx.Var)[:1] if var in owners})
+        viewed = next((var for var in find(pointer, tirx.Var) if var in owners), None)
+        if viewed is not None and not isinstance(view.ty, ir.PrimType):
+            owners[view] = owners[viewed]
 
     needed: dict[tirx.Var, int] = collections.defaultdict(lambda: 1)
 
@@ -73,8 +74,8 @@ def _alignments(func: tirx.PrimFunc) -> dict[tirx.Var, int]:
         nbytes = element_bytes(value)
         return min(nbytes & -nbytes, _WIDEST_ACCESS)  # three lanes are accessed one at a time
 
-    for param in owners:
-        need(param, max(DataType(dtype_of(param)).bits // 8, 1) if tirx.is_buffer_var(param) else 1)
+    for param in set(owners.values()):
+        need(param, max(DataType(dtype_of(param)).bits // 8, 1))
     for node in find(func.body, (ir.TensorLoad, tirx.BufferStore, ir.Call)):
         if isinstance(node, ir.TensorLoad):
             need(node.source, vector(node))

@@ -24,6 +24,7 @@ from tirlower.errors import (
     TirlowerError,
     TirlowerWarning,
 )
+from tirlower.tuning import tune
 
 __all__ = [
     "ArgumentError",
@@ -51,6 +52,7 @@ __all__ = [
     "register_pipeline",
     "schedules",
     "trace",
+    "tune",
 ]
 
 register_pipeline("tirlower")

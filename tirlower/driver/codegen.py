@@ -21,6 +21,7 @@ from tirlower.ir.syncs import Sync
 from tirlower.passes.guard_arguments import GuardArguments
 from tirlower.passes.legalize_names import LegalizeNames
 from tirlower.passes.lower_resident_ctas import LowerResidentCtas
+from tirlower.passes.order_scratch import OrderScratch
 from tirlower.runtime.program import DeviceFunction
 
 _ENTRY_PREFIX = "__tvm_ffi_"
@@ -29,8 +30,9 @@ _HOOKS_LOCK = threading.RLock()
 
 def finish_host(portable: bool) -> tvm.transform.Pass:
     """What lies between the lowered host function and LLVM. A `portable` result runs without tirlower."""
+    ours = [GuardArguments(), LowerResidentCtas(portable), *([] if portable else [OrderScratch()])]
     stock = [tirx.transform.LowerTVMBuiltin(), tirx.transform.LowerIntrin()]
-    return tvm.transform.Sequential([GuardArguments(), LowerResidentCtas(portable), *stock], name="FinishHost")
+    return tvm.transform.Sequential([*ours, *stock], name="FinishHost")
 
 
 def finish_device() -> tvm.transform.Pass:

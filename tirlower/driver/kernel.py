@@ -9,11 +9,12 @@ import tvm
 
 from tirlower import hardware
 from tirlower.driver.archive import Archive
-from tirlower.driver.codegen import Generator, kernels_of
+from tirlower.driver.codegen import Generator, entry_of, kernels_of
 from tirlower.driver.comments import all_syncs
 from tirlower.driver.library import export_library
 from tirlower.driver.lowering import context_for
 from tirlower.ir.arena import SharedMemory, shared_memory
+from tirlower.ir.preconditions import check_preconditions
 from tirlower.ir.remarks import Remark
 from tirlower.ir.syncs import Sync
 from tirlower.runtime.arguments import check_arguments, check_sm_count
@@ -88,6 +89,8 @@ class Kernel(Launcher):
 
         if self.program.signature is not None and options.get("entry") is None:
             check_arguments(self.program.signature, arguments, on_gpu=False)
+            if entry := entry_of(self.lowered):
+                check_preconditions(entry[1], arguments)
         count = hardware.SM_COUNT if sm_count is None else check_sm_count(sm_count)
         return simulate(self.lowered, *arguments, sm_count=count, **options)
 

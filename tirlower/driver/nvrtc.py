@@ -20,6 +20,7 @@ OPTIONS = (
     "--std=c++17",
     "--device-as-default-execution-space",
     "--device-int128",
+    "--no-cache",  # or it initialises the driver, which breaks fork, and a hit in the driver's cache has no log
     "--diag-suppress=177,550",  # unused variables
     "--pre-include=tirlower_prelude.h",
     "--ptxas-options=--verbose",
@@ -55,14 +56,15 @@ struct enable_if; struct conditional;
 """,
 }
 _NEEDS_FULL_HEADERS = re.compile(
-    r"(?<!using cuda::)std::(?!is_same_v\b)|#include <(?:cooperative_groups|nvshmem|cuda/(?!std/(?:cstdint|type_traits)>))"
+    r"(?<!using cuda::)std::(?!is_same_v\b)"
+    r"|#include <(?:cooperative_groups|nvshmem|cuda/(?!std/(?:cstdint|type_traits)>))"
 )
 
 
 def compile_cuda(source: str, options: Sequence[str] = ()) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
     headers = {"tirlower_prelude.h": _PRELUDE, **({} if _NEEDS_FULL_HEADERS.search(source) else _LEAN_HEADERS)}
-    flags = [flag.encode() for flag in (*OPTIONS, *(f"-I{folder}" for folder in _include_folders()), *options)]
+    flags = [flag.encode() for flag in (*OPTIONS, *(f"-I{folder}" for folder in include_folders()), *options)]
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", len(headers), texts, names)
     try:
@@ -111,7 +113,7 @@ def _library() -> Path:
 
 
 @functools.cache
-def _include_folders() -> list[Path]:
+def include_folders() -> list[Path]:
     """The headers beside NVRTC come first. A toolkit, if there is one, supplies any that were not installed."""
     roots = [_library().parent.parent, *(Path(os.environ[v]) for v in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(v))]
     if nvcc := shutil.which("nvcc"):

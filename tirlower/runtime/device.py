@@ -5,13 +5,12 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
 from cuda import pathfinder
 
-from tirlower.errors import DeviceError
+from tirlower.runtime.driver_api import bindings, call
 
 RESIDENT_CTAS = "tirlower.resident_ctas"  # the global function that host code calls
 PROBE_PTX = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
@@ -71,16 +70,9 @@ def resident_ctas(device: int, cluster: int) -> int:
 
 def _resident_clusters(device: int, cluster: int) -> int:
     """A cluster lies within one GPC, and GPCs differ in size, so only the driver knows. The device must be current."""
-    from cuda.bindings import driver  # slow to import, and useless without a GPU
-
-    def call(function: Any, *arguments: Any) -> Any:
-        status, *results = function(*arguments)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise DeviceError(f"{function.__name__} failed with {status.name} on GPU {device}, which must be Hopper.")
-        return results[0] if results else None
-
     if cluster == 1:
         return int(tvm.cuda(device).multi_processor_count)
+    driver = bindings()
     # An empty kernel that asks for all of an SM's shared memory stands for any kernel with one CTA to an SM.
     most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     nbytes = call(driver.cuDeviceGetAttribute, most, call(driver.cuDeviceGet, device))

@@ -8,6 +8,7 @@ from typing import Any
 import tvm_ffi
 
 from tirlower.errors import ArgumentError, DeviceError, TirlowerError
+from tirlower.runtime import scratch  # noqa: F401 (host code calls its functions by name)
 from tirlower.runtime.arguments import check_arguments, check_sm_count
 from tirlower.runtime.device import sm_limit, why_no_gpu
 from tirlower.runtime.program import Program
@@ -44,6 +45,11 @@ class Launcher:
                 # tvm_ffi finds torch's current stream by itself, but not CuPy's.
                 stream = cupy.cuda.get_current_stream(array.device.id).ptr
                 settings.enter_context(tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", array.device.id), stream))
+                # Asked for a tensor with no word on streams, CuPy would make the default stream wait for its own.
+                arguments = tuple(
+                    tvm_ffi.from_dlpack(value.__dlpack__(stream=-1)) if isinstance(value, cupy.ndarray) else value
+                    for value in arguments
+                )
             function(*arguments)
         if array is None and arguments and hasattr(arguments[0], "__dlpack__"):
             self._direct_type = type(arguments[0])

@@ -1,0 +1,101 @@
+// Stands in for libcuda (with -DDRIVER) or libcudart. "GPU" memory is host memory, and kernels are logged, not run.
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef DRIVER
+char fake_log[1 << 16];
+int fake_argument_count;  // how many of a kernel's arguments to log, by their first four bytes
+int fake_load_status;
+
+static int note(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  size_t used = strlen(fake_log);
+  vsnprintf(fake_log + used, sizeof fake_log - used, format, values);
+  va_end(values);
+  return 0;
+}
+
+CUresult cuInit(unsigned flags) { return 0; }
+CUresult cuDeviceGet(CUdevice* device, int number) { return *device = number, 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = (void*)8, 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) { return strcpy(name, "fake"), 0; }
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  return *name = error == CUDA_ERROR_NO_BINARY_FOR_GPU ? "CUDA_ERROR_NO_BINARY_FOR_GPU" : "CUDA_ERROR_UNKNOWN", 0;
+}
+CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  return *value = which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 132 : 232448, 0;
+}
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  *module = (void*)8;
+  return memcmp(image, "\177ELF", 4) && memcmp(image, ".version", 8) ? CUDA_ERROR_INVALID_IMAGE : fake_load_status;
+}
+CUresult cuModuleUnload(CUmodule module) { return 0; }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return *function = (void*)strdup(name), 0;
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) { return 0; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return 0; }
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* where) { return *pool = (void*)8, 0; }
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void* value) { return 0; }
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool pool, CUstream stream) {
+  return *address = 0x7f0000001000, note("allocate %zu stream=%zu\n", size, (size_t)stream);
+}
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  return note("free %llx stream=%zu\n", address, (size_t)stream);
+}
+
+// Seven GPCs of 18 SMs and one of 6.
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function, const CUlaunchConfig* config) {
+  unsigned size = config->attrs[0].value.clusterDim.x;
+  if (config->attrs[0].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || config->sharedMemBytes <= 232448 / 2) return 1;
+  return *clusters = 7 * (18 / size) + 6 / size, note("occupancy %u\n", size);
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  *(int*)map = 1000 + sizes[rank - 1];
+  note("map type=%d data=%p enums=%d,%d,%d,%d", type, data, interleave, swizzle, promotion, fill);
+  for (int at = 0; at < rank; ++at) note(" %lu/%lu/%u/%u", sizes[at], at ? strides[at - 1] : 0, box[at], steps[at]);
+  return note("\n");
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
+  unsigned cluster = 1;
+  for (int at = 0; at < config->numAttrs; ++at) {
+    if (config->attrs[at].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = config->attrs[at].value.clusterDim.x;
+  }
+  note("launch %s grid=%u block=%u cluster=%u shared=%u stream=%zu", (char*)function, config->gridDimX,
+       config->blockDimX, cluster, config->sharedMemBytes, (size_t)config->hStream);
+  for (int at = 0; at < fake_argument_count; ++at) note(" %x", *(unsigned*)arguments[at]);
+  return note("\n");
+}
+
+CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult* found) {
+  return *address = dlsym(RTLD_DEFAULT, name), 0;
+}
+#else
+static int current;
+int cudaGetDeviceCount(int* count) { return *count = 2, 0; }
+int cudaSetDevice(int device) { return current = device, 0; }
+int cudaGetDevice(int* device) { return *device = current, 0; }
+int cudaDeviceGetAttribute(int* value, int which, int device) { return cuDeviceGetAttribute(value, which, device); }
+int cudaMalloc(void** address, size_t size) { return posix_memalign(address, 256, size); }
+int cudaFree(void* address) { return free(address), 0; }
+#define IDLE(name) int cuda##name() { return 0; }
+IDLE(EventCreate) IDLE(EventDestroy) IDLE(EventElapsedTime) IDLE(EventRecord) IDLE(EventSynchronize) IDLE(FreeHost)
+IDLE(GetDeviceProperties) IDLE(GetErrorName) IDLE(GetErrorString) IDLE(GetLastError) IDLE(GraphDestroy)
+IDLE(GraphExecDestroy) IDLE(GraphInstantiate) IDLE(GraphLaunch) IDLE(MallocHost) IDLE(MemGetInfo) IDLE(MemcpyAsync)
+IDLE(MemcpyPeerAsync) IDLE(PeekAtLastError) IDLE(StreamBeginCapture) IDLE(StreamCreate) IDLE(StreamCreateWithFlags)
+IDLE(StreamDestroy) IDLE(StreamEndCapture) IDLE(StreamSynchronize) IDLE(StreamWaitEvent)
+#endif

@@ -1,0 +1,211 @@
+"""The whole launch path, down to the driver's door. test_launcher.py runs this file with fake_cuda.c preloaded."""
+
+import ctypes
+import struct
+import threading
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+
+import tirlower
+from tests.driver import kernels
+from tirlower.driver.nvrtc import compile_cuda
+from tirlower.runtime.device import resident_ctas, sm_limit
+
+DRIVER = ctypes.CDLL("libcuda.so.1")
+LOG = (ctypes.c_char * 2**16).in_dll(DRIVER, "fake_log")
+LOGGED_ARGUMENTS = ctypes.c_int.in_dll(DRIVER, "fake_argument_count")
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def on_gpu(shape, dtype="float32", *, address=0x1000, strides=None, device=0):
+    """A tensor that claims to be on a GPU. Nothing ever reads its elements."""
+    tensor = tvm_ffi.from_dlpack(np.empty([1] * len(shape), dtype))
+    fields = DLTensor.from_address(tensor.__chandle__() + 24)
+    fields.data, fields.device_type, fields.device = address, 2, device
+    for axis, size in enumerate(shape):
+        fields.shape[axis] = size
+        fields.strides[axis] = strides[axis] if strides else int(np.prod(shape[axis + 1 :]))
+    return tensor
+
+
+def driver_calls(function, *arguments, logged=0, **options):
+    LOG.value = b""
+    LOGGED_ARGUMENTS.value = logged
+    try:
+        function(*arguments, **options)
+    finally:
+        LOGGED_ARGUMENTS.value = 0
+    return LOG.value.decode().splitlines()
+
+
+def grid(function, *arguments, **options):
+    return int(driver_calls(function, *arguments, **options)[-1].split("grid=")[1].split()[0])
+
+
+def as_library(kernel, folder):
+    kernel.export_library(folder / "kernel.so")
+    return tvm_ffi.load_module(str(folder / "kernel.so"))
+
+
+@pytest.fixture(scope="module")
+def scale():
+    return tirlower.build(kernels.scale())
+
+
+def test_arguments_and_grid_reach_the_driver(scale):
+    x, y = on_gpu((5, 128), address=0x1000), on_gpu((5, 128), address=0x2010)
+    for _ in range(2):  # the second call takes the direct path
+        (launch,) = driver_calls(scale, x, 1.5, y, logged=4)
+        assert launch.startswith("launch scale_kernel grid=5 block=32 cluster=1 shared=0 stream=0 ")
+        assert {"1000", "2010", "5", struct.pack(">f", 1.5).hex()} == set(launch.split()[-4:])
+
+
+def test_the_current_stream_is_used(scale):
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 77):
+        x = on_gpu((5, 128), device=1)
+        assert "stream=77" in driver_calls(scale, x, 1.5, x)[0]
+
+
+@pytest.mark.parametrize("strides", [(128, 1), (1, 1), (0, 0)])
+def test_an_empty_grid_launches_nothing_whatever_the_strides(scale, strides):
+    x = on_gpu((0, 128), address=0, strides=strides)
+    assert driver_calls(scale, x, 1.5, x) == []
+
+
+@pytest.mark.parametrize(
+    ("y", "cause"),
+    [
+        (on_gpu((5, 128), "float16"), "dtype float16, but must have float32. Convert"),
+        (on_gpu((4, 128)), "dimension 0 must be rows = 5, as in X"),
+        (on_gpu((5, 128), strides=(256, 1)), "stride 0 must be 128. Pass a contiguous copy"),
+        (on_gpu((5, 128), address=0x1008), "alignment of 16 bytes"),
+        (on_gpu((5, 128), device=1), "on the device cuda:1, but X is on cuda:0"),
+        (np.zeros((5, 128), "float32"), "on the device cpu"),
+        (None, "is a NoneType, but must be a tensor"),
+    ],
+)
+def test_a_wrong_tensor_is_named_and_nothing_is_launched(scale, y, cause):
+    with pytest.raises(tirlower.ArgumentError, match=rf"Argument 2 \(Y\).*{cause}"):
+        driver_calls(scale, on_gpu((5, 128)), 1.5, y)
+    assert LOG.value == b""
+
+
+def test_a_size_is_not_cut_down_to_32_bits(scale):
+    x = on_gpu((2**32 + 5, 128))
+    with pytest.raises(tirlower.ArgumentError, match="rows does not fit 32 bits"):
+        driver_calls(scale, x, 1.5, x)
+
+
+def test_tma_takes_16_byte_alignment_and_no_less():
+    kernel, done = tirlower.build(kernels.prefetch_map()), on_gpu((1,), "int32", address=0x2004)
+    encode, launch = driver_calls(kernel, on_gpu((24, 64), "float16", address=0x1010), done, logged=3)
+    assert encode == "map type=6 data=0x1010 enums=0,3,0,0 64/0/64/1 24/128/8/1"
+    assert f"{1000 + 24:x}" in launch.split()  # the map itself is passed, not its address
+    with pytest.raises(tirlower.ArgumentError, match="alignment of 16 bytes"):
+        kernel(on_gpu((24, 64), "float16", address=0x1008), done)
+
+
+@pytest.mark.parametrize(("cluster", "resident"), [(1, 132), (2, 132), (4, 116), (8, 112)])
+def test_a_persistent_grid_holds_the_clusters_that_fit(cluster, resident):
+    kernel, seen = tirlower.build(kernels.count_ctas(cluster)), on_gpu((256,), "int32")
+    assert grid(kernel, seen) == resident
+    assert driver_calls(kernel, seen) == [
+        f"launch count_ctas_kernel grid={resident} block=32 cluster={cluster} shared=0 stream=0"
+    ]
+    limited = [grid(kernel, seen, sm_count=count) for count in (1, 23, 1000)]
+    assert limited == [cluster, 23 // cluster * cluster, resident]
+    assert grid(kernel, seen) == resident
+
+
+def test_one_thread_s_sm_count_does_not_reach_another():
+    answers = []
+    with sm_limit(8):
+        other = threading.Thread(target=lambda: answers.append(resident_ctas(0, 1)))
+        other.start()
+        other.join()
+        assert [resident_ctas(0, 1), *answers] == [8, 132]
+
+
+@pytest.mark.parametrize("sm_count", [0, -4, 2.5, "8"])
+def test_a_bad_sm_count_is_refused(scale, sm_count):
+    with pytest.raises(tirlower.ArgumentError, match="sm_count"):
+        scale(on_gpu((5, 128)), 1.5, on_gpu((5, 128)), sm_count=sm_count)
+
+
+def test_tvm_s_own_routes_size_the_grid_by_the_sm_count(tmp_path):
+    # TVM's own route to NVRTC needs a system toolkit.
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", lambda source: compile_cuda(source)[0], override=True)
+    seen, func = on_gpu((256,), "int32"), kernels.count_ctas(8)
+    module = tirlower.build(func).module
+    assert grid(module["count_ctas"], seen) == 128
+    assert "tirlower" not in module.inspect_source("ll")
+    compiled = tvm.compile(func, tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}), tir_pipeline="tirlower")
+    assert grid(compiled["count_ctas"], seen) == 128
+    module.export_library(str(tmp_path / "module.so"))
+    assert grid(tvm.runtime.load_module(str(tmp_path / "module.so"))["count_ctas"], seen) == 128
+
+
+def test_scratch_is_allocated_and_freed_in_stream_order():
+    kernel, x = tirlower.build(kernels.two_steps()), on_gpu((4096,))
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 77):
+        allocate, first, second, free = driver_calls(kernel, x, x, logged=2)
+    assert (allocate, free) == ("allocate 16384 stream=77", "free 7f0000001000 stream=77")
+    assert first.startswith("launch")
+    assert second.startswith("launch")
+
+
+def test_another_gpu_architecture_is_named():
+    status = ctypes.c_int.in_dll(DRIVER, "fake_load_status")
+    status.value = 209  # CUDA_ERROR_NO_BINARY_FOR_GPU
+    try:
+        with pytest.raises(tirlower.DeviceError, match="built for Hopper"):
+            tirlower.build(kernels.reverse())(on_gpu((128,)), on_gpu((128,)))
+    finally:
+        status.value = 0
+
+
+@pytest.mark.parametrize(
+    ("func", "arguments", "logged"),
+    [
+        (kernels.scale(), (on_gpu((5, 128)), 1.5, on_gpu((5, 128), address=0x2000)), 4),
+        (kernels.reverse(), (on_gpu((128,)), on_gpu((128,))), 2),
+        (kernels.two_steps(), (on_gpu((4096,)), on_gpu((4096,))), 2),
+        (kernels.count_ctas(4), (on_gpu((256,), "int32"),), 2),
+        (kernels.prefetch_map(), (on_gpu((24, 64), "float16"), on_gpu((1,), "int32")), 3),
+    ],
+    ids=lambda value: str(value.attrs["global_symbol"]) if hasattr(value, "attrs") else "",
+)
+def test_exports_make_the_same_driver_calls_as_the_kernel(func, arguments, logged, tmp_path):
+    kernel = tirlower.build(func)
+    kernel.export(tmp_path / "exported")
+    calls = []
+    for function in (kernel, tirlower.load(tmp_path / "exported"), as_library(kernel, tmp_path).main):
+        driver_calls(function, *arguments)
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 77):
+            calls.append(driver_calls(function, *arguments, logged=logged))
+    assert calls[0]
+    assert calls[0] == calls[1] == calls[2]
+
+
+def test_a_library_takes_an_sm_count_and_checks_its_arguments(tmp_path):
+    library, seen = as_library(tirlower.build(kernels.count_ctas(4)), tmp_path), on_gpu((256,), "int32")
+    library.set_sm_count(23)
+    assert grid(library.count_ctas, seen) == 20
+    library.set_sm_count(0)
+    assert grid(library.count_ctas, seen) == 116
+    with pytest.raises(ValueError, match="alignment of 4 bytes"):
+        library.count_ctas(on_gpu((256,), "int32", address=0x1002))

@@ -1,0 +1,48 @@
+"""Global memory that a call needs between its kernels. It is allocated in stream order.
+
+TVM's own workspace is free again as soon as the host returns, so a call on another stream, or the replay of a CUDA
+graph, may find it in use.
+"""
+
+import functools
+from typing import Any
+
+import tvm_ffi
+
+from tirlower.runtime.driver_api import bindings, call
+
+# The global functions that host code calls.
+ALLOCATE = "tirlower.allocate"
+RELEASE = "tirlower.release"
+
+
+@tvm_ffi.register_global_func(ALLOCATE, override=True)
+def allocate(device: int, nbytes: int) -> int:
+    return int(call(bindings().cuMemAllocFromPoolAsync, max(nbytes, 1), _pool(device), _stream(device)))
+
+
+@tvm_ffi.register_global_func(RELEASE, override=True)
+def release(device: int, address: int) -> None:
+    call(bindings().cuMemFreeAsync, address, _stream(device))
+
+
+def _stream(device: int) -> int:
+    return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device)))
+
+
+@functools.cache
+def _pool(device: int) -> Any:
+    """A pool of our own, because the default one gives its memory up at each synchronisation."""
+    driver = bindings()
+    where = driver.CUmemPoolProps()
+    where.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    where.location.type, where.location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device
+    # The first call may come while a graph is being captured, which otherwise forbids this.
+    mode = call(driver.cuThreadExchangeStreamCaptureMode, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        pool = call(driver.cuMemPoolCreate, where)
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(2**64 - 1))
+    finally:
+        call(driver.cuThreadExchangeStreamCaptureMode, mode)
+    return pool
