@@ -11,6 +11,8 @@ from tirlower.schedules.dataflow import Declined
 from tirlower.schedules.dispatch import schedule_product
 from tirlower.schedules.recognize import recognize
 
+_REMEDY = "Make it a product of two 16-bit or FP8 tensors with an elementwise epilogue, and do the rest apart"
+
 
 def auto(
     func: tirx.PrimFunc | tvm.IRModule, *, expected_m: int | None = None, config: ConfigLike = None
@@ -22,7 +24,7 @@ def auto(
     under `strict=True`. `expected_m` and `config` are as for `matmul`.
     """
     func, config = _only_function(func), Config.of(config)
-    if any(loop.thread_binding is not None for loop in find(func.body, tirx.For)):
+    if _is_bound(func):
         raise ScheduleError("The function's loops are already bound to threads. Give it to tirlower.build as it is.")
     try:
         product = recognize(func)
@@ -42,23 +44,27 @@ def _only_function(source: tirx.PrimFunc | tvm.IRModule) -> tirx.PrimFunc:
 def _by_dlight(func: tirx.PrimFunc, why: str) -> s_tir.Schedule:
     from tvm.s_tir import dlight  # slow to import, and seldom needed
 
-    gpu = dlight.gpu
-    rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback())
-    try:
-        # For "sm_90", dlight would import its tensor intrinsics, which takes half a minute.
-        with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
-            scheduled = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
-    except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError) as error:
-        raise _unschedulable(why) from error
-    if not any(loop.thread_binding is not None for loop in find(scheduled.body, tirx.For)):
-        raise _unschedulable(why)
-    remedy = "Make it a product of two 16-bit or FP8 tensors with an elementwise epilogue, and do the rest apart"
-    remark = Remark("schedules.auto", "dlight scheduled this function, without TMA or wgmma", why, remedy)
-    return s_tir.Schedule(with_remarks(scheduled, [remark]))
-
-
-def _unschedulable(why: str) -> ScheduleError:
-    return ScheduleError(
+    for rule in (
+        dlight.gpu.Matmul,
+        dlight.gpu.GEMV,
+        dlight.gpu.Reduction,
+        dlight.gpu.GeneralReduction,
+        dlight.gpu.Fallback,
+    ):
+        try:
+            # For "sm_90", dlight would import its tensor intrinsics, which takes half a minute.
+            with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
+                scheduled = dlight.ApplyDefaultSchedule(rule())(tvm.IRModule({"main": func}))["main"]
+        except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError):
+            continue  # a rule may accept a function and then fail on it
+        if _is_bound(scheduled):
+            remark = Remark("schedules.auto", "dlight scheduled this function, without TMA or wgmma", why, _REMEDY)
+            return s_tir.Schedule(with_remarks(scheduled, [remark]))
+    raise ScheduleError(
         f"The function cannot take the Hopper path, because {why}; and dlight cannot schedule it either. "
         "Write each stage as one T.sblock under its own loops, or schedule it by hand with schedules.hopper."
     )
+
+
+def _is_bound(func: tirx.PrimFunc) -> bool:
+    return any(loop.thread_binding is not None for loop in find(func.body, tirx.For))

@@ -57,8 +57,8 @@ def matmul(
 
     def element(name: str, sides: list[tuple[tirx.Var, ir.Expr]], element_type: str) -> ir.TensorLoad:
         indices, shape = zip(*lead, *sides, strict=True)
-        pitches = [tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(len(shape) - 1)]
-        return tensor(name, shape, element_type, [*pitches, tirx.const(1, "int64")] if strided else ())[indices]
+        pitches = [index_var(f"{name}_stride{axis}") for axis in range(len(shape) - 1)]
+        return tensor(name, shape, element_type, [*pitches, 1] if strided else ())[indices]
 
     a = element("A", [rows, depth] if layout[0] == "N" else [depth, rows], dtype)
     b = element("B", [depth, columns] if layout[1] == "N" else [columns, depth], dtype)

@@ -65,7 +65,7 @@ def schedule_product(
         if constant(product.k) is None:
             no_terms = dataclasses.replace(product, k=as_expr(0))
             body = tirx.IfThenElse(product.k > 0, body, kernel(no_terms, _modest(plans[-1][1], config)))
-        body = guarded([size > 0 for size in sizes if constant(size) is None], body)
+        body = guarded([size > 0 for size in distinct(sizes) if constant(size) is None], body)
 
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     record = [[most, dataclasses.asdict(plan.problem), str(plan.config), str(config)] for most, plan in plans]

@@ -4,6 +4,7 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
+from tirlower.ir.preconditions import aligned_groups
 from tirlower.schedules.config import ConfigLike, whole_number
 from tirlower.schedules.dense import ENTRY, block_scales, choice_of, output_dtype
 from tirlower.schedules.dispatch import schedule_product
@@ -68,7 +69,8 @@ def grouped_gemm(
     scales = block_scales(axes, rows, [(group, groups)], n, k) if dtype == FP8 else None
     params = [load.source for load in ([a, scales[0], b, scales[1]] if scales else [a, b])] + [index, out]
     batches = as_expr(1 if mode == "contiguous" else groups)
-    product = Product(params, axes, batches, m, n, k, a, b, [store], scales, routing, ENTRY)
+    attrs = ENTRY | (aligned_groups(len(params) - 2, index.name, GROUP_ALIGNMENT) if mode == "contiguous" else {})
+    product = Product(params, axes, batches, m, n, k, a, b, [store], scales, routing, attrs)
     return schedule_product(product, config, expected_m, groups)
 
 

@@ -49,8 +49,10 @@ class NestWriter:
             tensors = distinct(region.source for region in regions if region.source.scope() == "global")
             return [tirx.BufferRegion(t, [ir.Range.from_min_extent(0, size) for size in t.shape]) for t in tensors]
 
-        reads = whole([region for block in inner for region in block.reads])
         writes = whole([region for block in inner for region in block.writes])
+        # As in a reduction, an update in place counts as a write alone. TVM would otherwise refuse to bind the grid.
+        written = {region.source for region in writes}
+        reads = whole([region for block in inner for region in block.reads if region.source not in written])
         block = s_tir.SBlock([], reads, writes, f"tile{self.suffix}", body, alloc_buffers=self.buffers)
         return s_tir.SBlockRealize([], True, block)
 

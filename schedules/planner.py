@@ -140,7 +140,7 @@ def _options(wanted: dict[str, Any], name: str, otherwise: Iterable[Any]) -> Ite
 
 def _tiles(problem: Problem, config: Config, wanted: dict[str, Any]) -> list[Choice]:
     """Each legal tile and division of labour, with the smallest staging."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "tile_k": max(hardware.SWIZZLE_SPANS) // problem.operand_bytes,
         "promote": problem.operand_bytes == 1,  # the tensor cores keep only about 14 bits of an FP8 sum
         "persistent": True,
@@ -150,8 +150,9 @@ def _tiles(problem: Problem, config: Config, wanted: dict[str, Any]) -> list[Cho
     for tile_m in _options(wanted, "tile_m", _TILE_HEIGHTS):
         for tile_n, (warpgroups, ping_pong) in itertools.product(_widths(problem, wanted), _teams(tile_m, wanted)):
             fields = {"tile_m": tile_m, "tile_n": tile_n, "warpgroups": warpgroups, "ping_pong": ping_pong}
-            columns = tile_n if ping_pong and problem.inputs else _store_widths(tile_n)[0]
-            tile = Choice(**defaults | fields | {"store_columns": columns} | wanted)
+            columns = wanted.get("store_columns", _store_widths(tile_n)[0])
+            slots = 2 if ping_pong and problem.inputs and columns < tile_n else 1
+            tile = Choice(**defaults | fields | {"store_columns": columns, "store_slots": slots} | wanted)
             if reason := objection(problem, tile):
                 objections.append(reason)
             else:

@@ -39,7 +39,7 @@ def in_float32(value: ir.Expr, read: Callable[[ir.TensorLoad, list[ir.Expr]], ir
         if isinstance(expr, tirx.Let):
             return wide(substitute(expr.body, {expr.var: expr.value}))
         name = callee(expr)
-        if name is None or int(expr.op.get_attr("TCallEffectKind")) > tirx.CallEffectKind.Pure:
+        if name is None or int(expr.op.get_attr("TCallEffectKind")) > tirx.CallEffectKind.Pure.value:
             raise Declined(f"its epilogue holds {expr}, which is not a pure function of one element")
         if name.endswith(_TYPE_BOUND_CALLS):
             return _cast(ir.Call(expr.op, [exact(argument) for argument in expr.args], ret_ty=expr.ty), dtype)

@@ -29,7 +29,7 @@ class Problem:
     block_scaled: bool = False
     outputs: tuple[int, ...] = (2,)  # the element size of each output
     inputs: tuple[int, ...] = ()  # the element size of each full-tile input of the epilogue
-    aliased: tuple[int, ...] = ()  # the element size of each output that overwrites an input's tile
+    aliased: tuple[int, ...] = ()  # the element size of each output that can overwrite an input's tile
     epilogue_operations: int = 1
     grouped: bool = False  # whether a tile runs, and with which weights, depends on its rows
     row_alignment: int = 0  # if set, a tile's height must divide it
@@ -73,7 +73,8 @@ def staging_bytes(problem: Problem, choice: Choice) -> int:
     teams = 2 if choice.ping_pong else 1
     input_slots = max(choice.store_slots, teams)
     per_element = sum(problem.inputs) * input_slots
-    per_element += (sum(problem.outputs) - sum(problem.aliased)) * choice.store_slots * teams
+    aliased = 0 if choice.ping_pong else sum(problem.aliased)
+    per_element += (sum(problem.outputs) - aliased) * choice.store_slots * teams
     barriers = len(problem.inputs) * input_slots * _SLOT_BARRIER_BYTES
     return choice.tile_m * choice.store_columns * per_element + barriers
 

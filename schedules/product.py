@@ -127,4 +127,4 @@ def tma_condition(buffer: tirx.Buffer) -> list[ir.Expr] | None:
     if any((constant(pitch) or 0) % step for pitch in pitches):
         return None
     symbolic = [pitch for pitch in pitches if constant(pitch) is None]
-    return [claim for pitch in symbolic for claim in (tirx.EQ(pitch % step, tirx.const(0, dtype_of(pitch))), pitch > 0)]
+    return [claim for pitch in symbolic for claim in (tirx.EQ(pitch % step, as_expr(0)), pitch > 0)]

@@ -57,7 +57,7 @@ class _Signature:
 
     def __init__(self, func: tirx.PrimFunc) -> None:
         buffers = [param for param in func.params if isinstance(param.ty, tirx.BufferType)]
-        sizes = variables([list(buffer.shape) for buffer in buffers])
+        sizes = variables([[*buffer.shape, *buffer.strides] for buffer in buffers])
         self._sizes = {var: index_var(var.name) for var in sizes}
         self._values = {var: new.astype(dtype_of(var)) for var, new in self._sizes.items()}
         self._buffers = {buffer: self._tensor(buffer) for buffer in buffers}
@@ -76,8 +76,8 @@ class _Signature:
     def _tensor(self, buffer: tirx.Buffer) -> tirx.Buffer:
         if constant(buffer.elem_offset) != 0:
             raise Declined(f"{buffer.name} has an element offset")
-        strides = [self._sizes.get(stride, substitute(stride, self._values)) for stride in buffer.strides]
-        return tensor(buffer.name, [self.size(extent) for extent in buffer.shape], dtype_of(buffer), strides)
+        shape, strides = ([self.size(extent) for extent in sizes] for sizes in (buffer.shape, buffer.strides))
+        return tensor(buffer.name, shape, dtype_of(buffer), strides)
 
 
 def _narrow(index: ir.Expr) -> ir.Expr:

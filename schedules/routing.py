@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tirlower.errors import TirlowerError
+from tirlower.ir.preconditions import misalignment
 from tirlower.schedules.arrays import beside, to_numpy, zeros
 from tirlower.schedules.config import whole_number
 from tirlower.schedules.dense import choice_of
@@ -80,25 +81,14 @@ def validate_routing(index: Any, groups: int, *, mode: str = "contiguous", rows:
         raise TirlowerError(f"{name} has shape {values.shape}, and must have shape ({length},).")
     if mode == "contiguous":
         _require((values >= -1) & (values < groups), values, name, f"is neither -1 nor one of the {groups} groups")
-        _check_alignment(values)
+        if complaint := misalignment(values, name, GROUP_ALIGNMENT):
+            raise TirlowerError(complaint)
         return
     _require(values >= 0, values, name, "is negative")
     if rows is not None:
         _require(values <= rows, values, name, f"is more than the {rows} rows that there are")
     if mode == "offsets":
         _require(np.diff(values, prepend=0) >= 0, values, name, "is before the end of the previous group")
-
-
-def _check_alignment(m_indices: np.ndarray) -> None:
-    """Within each aligned run of rows, a real row must follow a row of its own group."""
-    previous = np.roll(m_indices, 1)
-    aligned = np.arange(len(m_indices)) % GROUP_ALIGNMENT == 0
-    if len(wrong := np.flatnonzero((m_indices >= 0) & (m_indices != previous) & ~aligned)):
-        row = wrong[0]
-        raise TirlowerError(
-            f"Group {m_indices[row]} is misaligned: it starts at row {row}, which is no multiple of {GROUP_ALIGNMENT}, "
-            "so its rows would be skipped or get another group's weights. Pad with -1, or use mode='offsets'."
-        )
 
 
 def _integers(array: Any, name: str) -> np.ndarray:

@@ -1,0 +1,52 @@
+import functools
+import re
+
+import numpy as np
+import pytest
+from tvm_ffi import structural_equal
+
+from tests.schedules.matmul_cases import CASES, random_case
+from tirlower import schedules
+from tirlower.errors import ScheduleError
+
+FEW_SMS = 8  # so that each CTA walks several tiles
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_right_and_clean_in_the_simulator(case):
+    case.check(functools.partial(case.build().simulate, sm_count=FEW_SMS))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_shape_layout_type_and_config(seed):
+    case = random_case(seed)
+    case.check(functools.partial(case.build().simulate, sm_count=FEW_SMS))
+
+
+def test_the_schedule_is_sequential():
+    text = schedules.matmul(4096, 4096, 4096).mod.script()
+    assert not re.search(r"threadIdx|sync|barrier|ptx|role", text)
+
+
+def test_other_spellings_give_the_same_schedule():
+    plain = schedules.matmul(64, 64, 64, "float16", "TN", out_dtype="float32")
+    assert structural_equal(schedules.matmul(np.int64(64), 64, 64, " FP16", "tn", out_dtype=np.float32).mod, plain.mod)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"M": -1}, "M=-1"),
+        ({"N": 2.5}, "N=2.5"),
+        ({"K": None}, "K=None"),
+        ({"K": 2**31}, "2\\*\\*31"),
+        ({"dtype": "float32"}, "bfloat16, float16"),
+        ({"out_dtype": "int8"}, "out_dtype"),
+        ({"layout": "NX"}, "NN, NT, TN, TT"),
+        ({"scaling": "block"}, "for FP8"),
+        ({"dtype": "fp8", "scaling": "row"}, "tensor, block"),
+    ],
+)
+def test_bad_arguments_name_their_cause(options, cause):
+    with pytest.raises(ScheduleError, match=cause):
+        schedules.matmul(**{"M": 64, "N": 64, "K": 64} | options)

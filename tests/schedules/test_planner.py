@@ -1,0 +1,87 @@
+import pytest
+
+from tirlower import hardware, schedules
+from tirlower.errors import ScheduleError
+from tirlower.ir.remarks import remarks_of
+from tirlower.schedules import Config
+from tirlower.schedules.problem import objection, stages_that_fit
+
+
+def chosen(sch):
+    ((_, plan),) = schedules.plans(sch)
+    return plan
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (16, 7168, 4096), (1300, 1800, 3000), (8192, 8192, 64)])
+@pytest.mark.parametrize("options", [{}, {"layout": "TN", "out_dtype": "fp32"}, {"dtype": "fp8", "scaling": "block"}])
+def test_every_candidate_is_legal_and_they_are_ranked(shape, options):
+    plans = schedules.candidates(schedules.matmul(*shape, **options))
+    times = [plan.estimate.microseconds for plan in plans]
+    assert times == sorted(times)
+    for plan in plans:
+        assert objection(plan.problem, plan.choice) is None
+        assert 2 <= plan.choice.stages <= stages_that_fit(plan.problem, plan.choice)
+
+
+def test_few_rows_get_narrow_tiles_that_fill_the_gpu():
+    plan = chosen(schedules.matmul(16, 6144, 4096))
+    assert plan.config.tile_m == 64
+    assert plan.estimate.tiles > hardware.SM_COUNT // 2
+
+
+def test_a_large_product_gets_large_tiles_and_multicast():
+    config = chosen(schedules.matmul(6144, 6144, 6144)).config
+    assert config.tile_m * config.tile_n >= 128 * 192
+    assert config.cluster_m * config.cluster_n > 1
+
+
+def test_what_is_set_is_kept():
+    asked = Config(tile_n=96, stages=3, cluster_n=2, band=5, evict_c="first")
+    assert chosen(schedules.matmul(1000, 1000, 1000, config=asked)).config.chosen().items() >= asked.chosen().items()
+
+
+def test_a_plan_prints_its_config_and_reasons():
+    plan = chosen(schedules.matmul(2048, 2048, 2048))
+    assert str(plan).startswith(str(plan.config))
+    assert "wave" in str(plan) and "shared memory" in str(plan)
+
+
+def test_dynamic_rows_get_a_few_kernels_unless_told():
+    ranges = schedules.plans(schedules.matmul(None, 4096, 4096))
+    limits = [most for most, _ in ranges]
+    assert 2 <= len(ranges) <= 4
+    assert limits[-1] is None and limits[:-1] == sorted(limits[:-1])
+    assert ranges[0][1].config.tile_n < ranges[-1][1].config.tile_n
+    assert chosen(schedules.matmul(None, 4096, 4096, expected_m=8)).config.tile_m == 64
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("tile=256x256x512", "shared memory"),
+        ("tile=256x256x64", "accumulator registers"),
+        ("tile_m=100", "multiple of 64"),
+        ("tile_n=260", "at most 256"),
+        ("tile_k=48", "96 bytes"),
+        ("tile=128x128 store_columns=48", "divides tile_n"),
+        ("cluster=3x1", "1, 2, 4 or 8"),
+        ("ping_pong persistent=false", "ping_pong needs"),
+        ("band=64", "at most 32"),
+    ],
+)
+def test_an_impossible_config_names_its_cause(config, cause):
+    with pytest.raises(ScheduleError, match=cause):
+        schedules.matmul(512, 512, 512, config=config)
+
+
+def test_a_tile_may_not_span_two_contiguous_groups():
+    with pytest.raises(ScheduleError, match="two groups"):
+        schedules.grouped_gemm(4, 512, 512, config="tile=256x128")
+
+
+def test_declined_requests_leave_remarks():
+    (remark,) = remarks_of(schedules.matmul(512, 512, 512, config="tile=128x256x64 stages=9").mod["main"])
+    assert "stages=9 became 4" in remark.what
+    (remark,) = remarks_of(schedules.grouped_gemm(4, 512, 512, config="cluster_m=2").mod["main"])
+    assert "different groups" in remark.why
+    assert not remarks_of(schedules.matmul(512, 512, 512, config="tile=128x256x64 stages=4").mod["main"])

@@ -1,0 +1,111 @@
+"""Measure the planner's best few candidates, and keep the fastest that is right."""
+
+import collections
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir
+
+from tirlower import schedules
+from tirlower.driver.build import build
+from tirlower.driver.kernel import Kernel
+from tirlower.errors import ArgumentError, CompileError, PassError, ScheduleError, SimulationError, TirlowerError
+from tirlower.schedules import Config
+from tirlower.schedules.config import whole_number
+from tirlower.tuning.bench import Bench, time_on_gpu
+from tirlower.tuning.record import Measurement, Record
+
+# It has none of the techniques that the candidates differ in, so it is unlikely to share a fault with them.
+_PLAIN = Config.parse("tile=64x64 cluster=1x1 stages=1 persistent=false specialize=false ping_pong=false")
+_CLUSTERS_PER_TILE = 2
+
+
+@dataclass(frozen=True)
+class Tuning:
+    config: Config
+    microseconds: float
+    measurements: tuple[Measurement, ...]  # fastest first, and then the rejected
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.measurements))
+
+
+def tune(
+    schedule: Callable[..., s_tir.Schedule],
+    *arguments: Any,
+    top: int = 6,
+    record: str | os.PathLike[str] | None = None,
+    expected: Any = None,
+    timer: Callable[[Kernel, Sequence[Any]], float] | None = None,
+    progress: bool = True,
+) -> Tuning:
+    """Find the fastest Config for `schedule(config=...)` on these arguments, which are left unchanged.
+
+        best = tune(functools.partial(schedules.matmul, 4096, 4096, 4096), a, b, c, record="tuned.json")
+
+    Each of the planner's `top` candidates is built, checked and timed. It is checked against `expected` (the output,
+    or a list of them), or else against the plainest kernel for the same product. `record` is a file that keeps each
+    measurement as it is made: a later call repeats none of them. `timer(kernel, arguments)` returns microseconds.
+    """
+    if not callable(schedule):
+        raise ArgumentError("tune takes a function that makes a schedule, such as partial(schedules.matmul, M, N, K).")
+    planned = schedule(config=None)
+    configs = _shortlist(planned, whole_number(top, "top", least=1))
+    bench = Bench(planned.mod["main"], arguments)
+    if timer is None and bench.simulated:
+        raise ArgumentError("NumPy arrays can be simulated but not timed. Pass torch tensors on the GPU, or a timer.")
+    description = bench.describe()
+    key = hashlib.sha256(f"{description}\n{planned.mod.script()}".encode()).hexdigest()[:16]
+    book = Record(record, key, description)
+    known = book.measurements()
+
+    @functools.cache
+    def reference() -> list[Any]:
+        if expected is None:
+            return bench.run(build(schedule(config=_PLAIN)))
+        return list(expected) if isinstance(expected, list | tuple) else [expected]
+
+    def measure(config: Config) -> Measurement:
+        want = reference()
+        try:
+            kernel = build(schedule(config=config))
+            failure = bench.disagreement(bench.run(kernel), want)
+        except (ScheduleError, PassError, CompileError, SimulationError) as error:
+            failure = str(error).splitlines()[0]
+        if failure:
+            return Measurement(config, failure=failure)
+        return Measurement(config, float((timer or time_on_gpu)(kernel, bench.scratch_arguments()[0])))
+
+    for number, config in enumerate(configs, start=1):
+        # A rejection is tried again, because it may have come from that run's data or reference.
+        recorded = config in known and known[config].failure is None
+        if not recorded:
+            known[config] = measure(config)
+            book.add(known[config])
+        if progress:
+            print(f"[{number}/{len(configs)}] {known[config]}{' (recorded)' if recorded else ''}", file=sys.stderr)
+    return _best(list(known.values()))
+
+
+def _shortlist(planned: s_tir.Schedule, top: int) -> list[Config]:
+    """The best candidates, with different tiles before many clusters of one tile."""
+    seen: collections.Counter[tuple[int, int, bool]] = collections.Counter()
+    ranked = []
+    for plan in schedules.candidates(planned):
+        tile = (plan.choice.tile_m, plan.choice.tile_n, plan.choice.ping_pong)
+        ranked.append((seen[tile] >= _CLUSTERS_PER_TILE, plan.config))
+        seen[tile] += 1
+    return [config for _, config in sorted(ranked, key=lambda pair: pair[0])[:top]]
+
+
+def _best(measurements: list[Measurement]) -> Tuning:
+    measurements.sort(key=lambda each: (each.failure is not None, each.microseconds or 0))
+    best = measurements[0]
+    if best.microseconds is None:
+        raise TirlowerError("No candidate was right:\n" + "\n".join(map(str, measurements)))
+    return Tuning(best.config, best.microseconds, tuple(measurements))
