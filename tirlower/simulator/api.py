@@ -1,0 +1,76 @@
+"""The simulator's two entry points."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tirlower.errors import SimulationError
+from tirlower.simulator.host import find_kernels, run_host
+from tirlower.simulator.launch import Progress, Settings
+
+MAX_STEPS = 2_000_000
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def simulate(
+    mod: tvm.IRModule,
+    *args: Any,
+    entry: str | None = None,
+    sm_count: int = 132,
+    max_steps: int = MAX_STEPS,
+    progress: Progress | None = None,
+    host_functions: Mapping[str, Callable[..., Any]] | None = None,
+) -> None:
+    """Run a lowered module on the CPU, and raise a SimulationError at its first fault.
+
+    `args` are NumPy arrays, which are written in place, and scalars. `entry` names the host function if there are
+    several. `sm_count` is the answer when the host asks for the number of SMs, and `host_functions` answers its
+    other packed calls. `max_steps` limits the loop iterations of one cluster. `progress` is called with a kernel's
+    name, its finished blocks and all its blocks; by default, a long run prints a line every few seconds.
+    """
+    if not isinstance(mod, tvm.IRModule):
+        raise SimulationError(f"simulate takes a lowered IRModule, not a {type(mod).__name__}. Lower it first.")
+    for name, value in (("sm_count", sm_count), ("max_steps", max_steps)):
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise SimulationError(f"{name} must be a positive integer, not {value!r}.")
+    settings = Settings(int(sm_count), max_steps, progress or _printer(), host_functions or {}, find_kernels(mod))
+    with np.errstate(all="ignore"):  # Inactive lanes compute on garbage.
+        run_host(mod, entry, args, settings)
+
+
+def check(source: Any, *args: Any, **options: Any) -> None:
+    """Lower a Schedule, IRModule or PrimFunc with TVM's own pipeline, under the ambient PassContext, and simulate it.
+
+    Takes the keywords of `simulate`.
+    """
+    simulate(lower_with_tvm(source), *args, **options)
+
+
+def lower_with_tvm(source: Any) -> tvm.IRModule:
+    mod = getattr(source, "mod", source)
+    if isinstance(mod, tvm.tirx.PrimFunc):
+        mod = tvm.IRModule.from_expr(mod)
+    if not isinstance(mod, tvm.IRModule):
+        raise SimulationError(f"check takes a Schedule, IRModule or PrimFunc, not a {type(source).__name__}.")
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}, host="llvm")
+    pipeline = tvm.tirx.get_tir_pipeline("default")[0]
+    try:
+        return pipeline(tvm.tirx.transform.BindTarget(target)(mod))
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise SimulationError(f"TVM's own pipeline cannot lower this, so there is nothing to check: {error}") from error
+
+
+def _printer() -> Progress:
+    last = time.monotonic()
+
+    def show(kernel: str, finished: int, blocks: int) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            print(f"Simulating {kernel}: {finished} of {blocks} blocks done", file=sys.stderr, flush=True)
+
+    return show

@@ -1,0 +1,287 @@
+"""Turn allocations, views, loads and stores into closures."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import ir
+
+from tirlower.simulator import memory
+from tirlower.simulator.memory import SHARED_START, Extent
+from tirlower.simulator.registers import Registers
+from tirlower.simulator.scope import Scope, callee, constant, constant_of
+from tirlower.simulator.threads import Closure, Group
+from tirlower.simulator.values import ADDRESS, Type, Value, at, stack, type_of, unstack
+
+Store = Callable[[Group, Value], None]
+
+_WIDEST_ACCESS = 16
+
+
+@dataclass
+class InRegisters:
+    registers: Registers
+    offset: Closure  # In bytes.
+
+
+@dataclass
+class InMemory:
+    address: int  # The slot of its address,
+    extent: int | None  # and of the Extent that bounds it, if that is narrower than its region.
+
+
+def advance(address: Value, index: Value, size: int) -> Value:
+    """`address` + `index` * `size`, in 64 bits."""
+    return (np.multiply(index, size, dtype=ADDRESS) if type(index) is np.ndarray else index * size) + address
+
+
+def _bytes_in(node: Any) -> int:
+    dtype, lanes = type_of(node)
+    return dtype.itemsize * lanes
+
+
+def _size(scope: Scope, buffer: Any) -> Closure:
+    shape, nbytes = [scope.expression(extent) for extent in buffer.ty.shape], _bytes_in(buffer)
+    return lambda group: math.prod([at(extent(group), group.lanes.first) for extent in shape]) * nbytes
+
+
+def compile_allocation(scope: Scope, buffer: Any) -> Closure:
+    storage, name, size = str(buffer.ty.storage_scope), str(buffer.name), _size(scope, buffer)
+    program, slot = scope.program, scope.new_slot()
+    if storage.startswith("shared"):
+        return _allocate_shared(scope, buffer, slot, size)
+    if storage == "warp" or (program.is_host and storage != "local"):
+        scope.buffers[buffer.__chandle__()] = InMemory(slot, None)
+
+        def allocate_memory(group: Group) -> None:
+            launch, nbytes = group.block.cluster.launch, size(group)
+            if program.is_host:
+                group.slots[slot] = launch.addresses.allocate(name, nbytes).address
+                return
+            # TVM turns these into registers and shuffles, which cannot race.
+            warps = np.arange(launch.threads) // min(32, launch.block[0])
+            if (key := ("warp buffer", slot)) not in group.block.units:
+                group.block.units[key] = launch.addresses.allocate(name, nbytes * (int(warps[-1]) + 1))
+                group.block.units[key].is_checked = False
+            group.slots[slot] = group.block.units[key].address + warps * nbytes
+
+        return allocate_memory
+    registers = program.registers[slot] = Registers(name, slot, type_of(buffer).element)
+    scope.buffers[buffer.__chandle__()] = InRegisters(registers, constant(0))
+
+    def allocate_registers(group: Group) -> None:
+        group.slots[slot] = [None] * (size(group) // registers.dtype.itemsize)
+
+    return allocate_registers
+
+
+def _allocate_shared(scope: Scope, buffer: Any, slot: int, size: Closure) -> Closure:
+    program, name, extent_slot = scope.program, str(buffer.name), scope.new_slot()
+    scope.buffers[buffer.__chandle__()] = InMemory(slot, extent_slot)
+    is_dynamic, align = buffer.ty.storage_scope == "shared.dyn", max(16, int(buffer.ty.data_alignment))
+    offset = 0
+    if is_dynamic:
+        program.dynamic_align = max(program.dynamic_align, align)
+    else:
+        if not all(isinstance(extent, ir.Constant) for extent in buffer.ty.shape):
+            raise scope.unknown(f"the size of the static shared buffer {name}")
+        offset = -(-program.static_bytes // 16) * 16
+        program.static_bytes = offset + math.prod(int(extent) for extent in buffer.ty.shape) * _bytes_in(buffer)
+
+    def allocate(group: Group) -> None:
+        shared = group.block.shared
+        start = SHARED_START + offset
+        if is_dynamic:  # As in CUDA, every dynamic buffer starts at the same address.
+            start += group.block.cluster.launch.dynamic_start
+        extent = Extent(name, start, start + size(group))
+        shared.allocations.add(extent)
+        group.slots[slot] = shared.address + start
+        group.slots[extent_slot] = Extent(name, shared.address + start, shared.address + extent.end)
+
+    return allocate
+
+
+def _strip_casts(scope: Scope, pointer: Any) -> Any:
+    while True:
+        if callee(pointer) == "reinterpret":
+            pointer = pointer.args[0]
+        elif isinstance(pointer, ir.Var) and pointer.__chandle__() in scope.definitions:
+            pointer = scope.definitions[pointer.__chandle__()]
+        else:
+            return pointer
+
+
+def register_pointer(scope: Scope, pointer: Any) -> InRegisters | None:
+    """Registers have no address, so a pointer to them is resolved here and now."""
+    pointer = _strip_casts(scope, pointer)
+    name = callee(pointer)
+    if name == "buffer_data":
+        place = scope.buffers.get(pointer.args[0].__chandle__())
+        return place if isinstance(place, InRegisters) else None
+    if name == "address_of" and isinstance(element := pointer.args[0], ir.TensorLoad):
+        place = _place(scope, element.source)
+        if isinstance(place, InRegisters):
+            return moved(place, _flat_index(scope, element.source, element.indices), _bytes_in(element.source))
+    if name == "tvm_access_ptr" and (place := register_pointer(scope, pointer.args[1])):
+        return moved(place, scope.expression(pointer.args[2]), _bytes_in(pointer.args[0]))
+    return None
+
+
+def moved(place: InRegisters, index: Closure, size: int) -> InRegisters:
+    return InRegisters(place.registers, lambda group: place.offset(group) + index(group) * size)
+
+
+def compile_view(scope: Scope, buffer: Any, data: Any) -> Closure | None:
+    if place := register_pointer(scope, data):
+        scope.buffers[buffer.__chandle__()] = place
+        return None
+    origin = _strip_casts(scope, data)
+    if callee(origin) == "buffer_data":
+        # TVM moves a view's offset into its indices, so only the buffer beneath can bound them.
+        scope.buffers[buffer.__chandle__()] = _place(scope, origin.args[0])
+        return None
+    address, slot, name = scope.expression(data), scope.new_slot(), str(buffer.name)
+    is_placed = buffer.ty.storage_scope.startswith("shared") and callee(origin) == "address_of"
+    is_placed = is_placed and all(scope.is_defined(extent) for extent in buffer.ty.shape)
+    size, extent_slot = (_size(scope, buffer), scope.new_slot()) if is_placed else (None, None)
+    scope.buffers[buffer.__chandle__()] = InMemory(slot, extent_slot)
+
+    def declare(group: Group) -> None:
+        start = group.slots[slot] = address(group)
+        if size and extent_slot and type(start) is int:
+            shared, end = group.block.shared, start + size(group)
+            group.slots[extent_slot] = Extent(name, start, end)
+            shared.buffers.add(Extent(name, start - shared.address, end - shared.address))
+        elif extent_slot:
+            group.slots[extent_slot] = None
+
+    return declare
+
+
+def _place(scope: Scope, buffer: Any) -> InRegisters | InMemory:
+    if buffer.__chandle__() not in scope.buffers:
+        raise scope.unknown(f"where the buffer {buffer.name} is")
+    return scope.buffers[buffer.__chandle__()]
+
+
+def _flat_index(scope: Scope, buffer: Any, indices: Any) -> Closure:
+    if len(indices) == 1:
+        return scope.expression(indices[0])
+    flat = 0
+    for axis, index in enumerate(indices):
+        flat = flat + index * buffer.ty.strides[axis] if buffer.ty.strides else flat * buffer.ty.shape[axis] + index
+    return scope.expression(flat) if len(indices) else constant(0)
+
+
+def compile_address(scope: Scope, buffer: Any, indices: Any = ()) -> Closure:
+    place = _place(scope, buffer)
+    if isinstance(place, InRegisters):
+        raise scope.unknown(f"this use of a pointer to the local buffer {buffer.name}")
+    index, size, slot = _flat_index(scope, buffer, indices), _bytes_in(buffer), place.address
+    return lambda group: advance(group.slots[slot], index(group), size)
+
+
+def _first_of_run(index: Any) -> Any:
+    """The first lane of a vector of consecutive indices, or None."""
+    kind = type(index).__name__
+    if kind == "Ramp":
+        return index.base if getattr(index.stride, "value", None) == 1 else None
+    if kind == "Add":
+        for run, shift in ((index.a, index.b), (index.b, index.a)):
+            if type(shift).__name__ == "Broadcast" and (first := _first_of_run(run)) is not None:
+                return first + shift.value
+    return None
+
+
+class _Element:
+    """`buffer[indices]`: `count` consecutive scalars at `index`, or at each lane of it if `is_scattered`."""
+
+    def __init__(self, scope: Scope, buffer: Any, indices: Any, action: str, node: Any) -> None:
+        self.place = _place(scope, buffer)
+        self.site = scope.site(action, node, buffer)
+        self.dtype, self.count = type_of(buffer)
+        self.step = self.count
+        indices = list(indices)
+        self.is_scattered = self.is_run = False
+        if indices and (lanes := type_of(indices[-1]).lanes) > 1:
+            first = _first_of_run(indices[-1])
+            self.is_scattered, self.is_run = first is None, first is not None
+            if first is not None:
+                indices[-1], self.count = first, self.count * lanes
+        self.index = _flat_index(scope, buffer, indices)
+        nbytes = self.count * self.dtype.itemsize
+        self.align = min(nbytes, _WIDEST_ACCESS) if nbytes & nbytes - 1 == 0 else self.dtype.itemsize
+        if isinstance(self.place, InMemory) or constant_of(self.index) is None:
+            scope.effects += 1
+
+    def is_plain_register(self) -> bool:
+        place = self.place
+        return isinstance(place, InRegisters) and place.registers.dtype == self.dtype and constant_of(place.offset) == 0
+
+    def load(self, group: Group, index: Value) -> Value:
+        place, size, site, count = self.place, self.dtype.itemsize * self.step, self.site, self.count
+        if isinstance(place, InRegisters):
+            return place.registers.load_as(group, place.offset(group) + index * size, Type(self.dtype, count), site)
+        align = self.align
+        if self.is_run and np.count_nonzero(index % (count // self.step)):
+            align = self.dtype.itemsize  # The code generator loads such a vector one element at a time.
+        address = advance(group.slots[place.address], index, size)
+        return memory.load(group, address, self.dtype, count, align, site, place.extent and group.slots[place.extent])
+
+    def store(self, group: Group, index: Value, value: Value) -> None:
+        place, size, site, count = self.place, self.dtype.itemsize * self.step, self.site, self.count
+        if isinstance(place, InRegisters):
+            place.registers.store_as(group, place.offset(group) + index * size, value, Type(self.dtype, count), site)
+            return
+        address, within = advance(group.slots[place.address], index, size), place.extent and group.slots[place.extent]
+        memory.store(group, address, value, self.dtype, count, self.align, site, within)
+
+
+def compile_load(scope: Scope, node: Any) -> Closure:
+    element = _Element(scope, node.source, node.indices, "read", node)
+    index, dtype, site, step, count = element.index, element.dtype, element.site, element.step, element.count
+    if element.is_scattered:
+
+        def gather(group: Group) -> Value:
+            parts = [element.load(group, lane) for lane in unstack(index(group))]
+            return stack(parts if count == 1 else [lane for part in parts for lane in unstack(part)], dtype)
+
+        return gather
+    if isinstance(element.place, InRegisters) and element.is_plain_register():
+        load = element.place.registers.load
+        if count == 1:
+            return lambda group: load(group, index(group), site)
+
+        def load_vector(group: Group) -> Value:
+            first = index(group) * step
+            return stack([load(group, first + lane, site) for lane in range(count)], dtype)
+
+        return load_vector
+    return lambda group: element.load(group, index(group))
+
+
+def compile_store(scope: Scope, buffer: Any, indices: Any, node: Any) -> Store:
+    element = _Element(scope, buffer, indices, "write", node)
+    index, site, step, count = element.index, element.site, element.step, element.count
+    if element.is_scattered:
+
+        def scatter(group: Group, value: Value) -> None:
+            lanes = unstack(index(group))
+            for lane, part in zip(lanes, unstack(value) if count == 1 else np.split(value, len(lanes)), strict=True):
+                element.store(group, lane, part)
+
+        return scatter
+    if isinstance(element.place, InRegisters) and element.is_plain_register():
+        store = element.place.registers.store
+        if count == 1:
+            return lambda group, value: store(group, index(group), value, site)
+
+        def store_vector(group: Group, value: Value) -> None:
+            first = index(group) * step
+            for lane, part in enumerate(unstack(value)):
+                store(group, first + lane, part, site)
+
+        return store_vector
+    return lambda group, value: element.store(group, index(group), value)

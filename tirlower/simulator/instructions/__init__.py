@@ -1,0 +1,16 @@
+"""The operations that the simulator knows. Importing a module here adds its entries to the table."""
+
+from tirlower.simulator.instructions import (  # noqa: F401
+    accesses,
+    arithmetic,
+    copies,
+    host,
+    matrices,
+    synchronisation,
+    tma,
+    warps,
+    wgmma,
+)
+from tirlower.simulator.instructions.table import compile_call, compile_instruction
+
+__all__ = ["compile_call", "compile_instruction"]

@@ -1,0 +1,273 @@
+"""Operations on values and pointers. Approximate instructions give the exact result."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tvm import ir
+
+from tirlower.simulator import buffers
+from tirlower.simulator.instructions.table import Call, instruction
+from tirlower.simulator.memory import RANK_SHIFT, SHARED_OFFSET, SHARED_REGION
+from tirlower.simulator.scope import constant
+from tirlower.simulator.threads import Closure, Group
+from tirlower.simulator.values import (
+    ADDRESS,
+    BOOL,
+    FLOAT,
+    UNSIGNED,
+    WORD,
+    Type,
+    Value,
+    converter,
+    is_float,
+    parse_type,
+    reinterpret,
+    type_of,
+    unwrap,
+)
+
+PTX_TYPES = {
+    "pred": BOOL,
+    "f16": np.dtype("float16"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "f32": FLOAT,
+    "f64": np.dtype("float64"),
+    **{f"{kind}{8 * size}": dtype for size, dtype in UNSIGNED.items() for kind in "bu"},
+    **{f"s{8 * size}": np.dtype(f"int{8 * size}") for size in UNSIGNED},
+}
+
+
+def ptx_type(call: Call, modifier: str = "type") -> np.dtype:
+    call.only(**{modifier: tuple(PTX_TYPES)})
+    return PTX_TYPES[call.modifiers[modifier]]
+
+
+def _unsigned(value: np.ndarray) -> np.ndarray:
+    return value.view(UNSIGNED[value.itemsize])
+
+
+def _leading_zeros(value: np.ndarray) -> np.ndarray:
+    bits = _unsigned(value)
+    for step in range((8 * value.itemsize).bit_length() - 1):
+        bits = bits | bits >> (1 << step)
+    return 8 * value.itemsize - np.bitwise_count(bits)
+
+
+def _find_set_bit(mask: Value, base: Value, offset: Value) -> np.ndarray:
+    """fns: the position of the `offset`-th set bit, counting from `base` upwards, or downwards if negative."""
+    mask, base, offset = (np.asarray(value, np.int64)[..., None] for value in (mask, base, offset))
+    bit = np.arange(32)
+    counted = (mask >> bit & 1 == 1) & ((bit >= base) | (offset < 0)) & ((bit <= base) | (offset > 0))
+    rank = np.where(offset < 0, counted[..., ::-1].cumsum(-1)[..., ::-1], counted.cumsum(-1))
+    found = counted & (rank == np.maximum(np.abs(offset), 1))
+    return np.where(found.any(-1), found.argmax(-1), 0xFFFFFFFF)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{
+        name: getattr(np, name)
+        for name in ["exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2", "floor", "ceil", "trunc", "fmod", "pow", "hypot", "copysign", "nextafter", "ldexp", "isnan", "isinf", "isfinite"]
+    },
+    "fabs": np.abs,
+    "round": np.rint,
+    "nearbyint": np.rint,
+    "exp10": lambda x: 10**x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "fma": lambda a, b, c: a.astype(np.float64) * b + c,
+    "popcount": lambda x: np.bitwise_count(_unsigned(x)),
+    "clz": _leading_zeros,
+    "cuda.ffs_u32": lambda x: np.where(x == 0, 0, np.bitwise_count(_unsigned(x) ^ _unsigned(x) - 1)),
+    "cuda.fdividef": np.divide,
+    "cuda.half2float": lambda x: x,
+    "cuda.bfloat162float": lambda x: x,
+}
+_FUNCTIONS |= {
+    f"extern {extern}": _FUNCTIONS[name]
+    for extern, name in {
+        "__popc": "popcount",
+        "__clz": "clz",
+        "__ffs": "cuda.ffs_u32",
+        "__expf": "exp",
+        "__fdividef": "cuda.fdividef",
+        **{f"{name}f": name for name in ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "pow")},
+    }.items()
+}
+
+
+@instruction(*_FUNCTIONS)
+def _function(call: Call) -> Closure:
+    function, result = _FUNCTIONS[call.name], call.type.element
+    types = [type_of(argument).element for argument in call.args]
+    types = [FLOAT if is_float(dtype) and dtype.itemsize < 4 else dtype for dtype in types]
+    operands = list(zip(call.arguments(), types, strict=True))
+
+    def apply(group: Group) -> Value:
+        value = function(*[np.asarray(operand(group), dtype) for operand, dtype in operands])
+        return unwrap(np.asarray(value).astype(result, copy=False))
+
+    return apply
+
+
+_PTX_UNARY = {
+    "ptx.rcp": np.reciprocal,
+    "ptx.ex2": np.exp2,
+    "ptx.lg2": np.log2,
+    **{f"ptx.{name}": _FUNCTIONS[name] for name in ("tanh", "rsqrt", "sqrt", "sin", "cos")},
+}
+
+
+@instruction(*_PTX_UNARY)
+def _ptx_unary(call: Call) -> Closure:
+    dtype = ptx_type(call)
+    return call.assign("d", dtype, _PTX_UNARY[call.name], call.operand(list(call.nodes)[-1], dtype))
+
+
+@instruction("ptx.popc", "ptx.clz")
+def _count_bits(call: Call) -> Closure:
+    dtype, count = ptx_type(call), np.bitwise_count if call.name == "ptx.popc" else _leading_zeros
+    return call.assign("d", WORD, lambda value: count(np.asarray(value, dtype)), call.operand("a", dtype))
+
+
+@instruction("ptx.fns")
+def _fns(call: Call) -> Closure:
+    operands = call.operand("mask", WORD), call.operand("base", WORD), call.operand("offset", np.dtype("int32"))
+    return call.assign("d", WORD, _find_set_bit, *operands)
+
+
+def _narrowing(call: Call, source: np.dtype, target: np.dtype) -> Callable[[Value], Value]:
+    call.only(rnd=("rn", "rzi"), sat=())
+    convert, has_relu = converter(source, target), bool(call.modifiers.get("relu"))
+    largest = float(ml_dtypes.finfo(target).max) if call.modifiers.get("satfinite") else None
+
+    def narrow(value: Value) -> Value:
+        value = np.maximum(value, 0) if has_relu else value
+        return convert(value if largest is None else np.clip(value, -largest, largest))
+
+    return narrow
+
+
+@instruction("ptx.cvt")
+def _convert(call: Call) -> Closure:
+    source, target = ptx_type(call, "atype"), ptx_type(call, "dtype")
+    if is_float(target):
+        call.only(rnd=("rn",))
+    return call.assign("d", target, _narrowing(call, source, target), call.operand("a", source))
+
+
+@instruction("ptx.cvt_bf16x2_f32", "ptx.cvt_f16x2_f32", "ptx.cvt_f8x2_f32")
+def _convert_pair(call: Call) -> Closure:
+    target = PTX_TYPES[call.modifiers["dtype"].removesuffix("x2")]
+    narrow, bits, pair = _narrowing(call, FLOAT, target), UNSIGNED[target.itemsize], UNSIGNED[2 * target.itemsize]
+
+    def pack(high: Value, low: Value) -> Value:
+        return narrow(high).view(bits).astype(pair) << 8 * target.itemsize | narrow(low).view(bits)
+
+    return call.assign("d", pair, pack, call.operand("a", FLOAT), call.operand("b", FLOAT))
+
+
+@instruction("reinterpret", "cuda.uint_as_float", "cuda.float_as_uint")
+def _reinterpret(call: Call) -> Closure:
+    (operand,), source, target = call.arguments(), type_of(call.args[0]), call.type
+    if source == target:
+        return operand
+    if source.lanes == target.lanes == 1:
+        return call.bits(call.args[0], target.element)
+    return lambda group: reinterpret(operand(group), source, target)
+
+
+@instruction("likely", "tvm_thread_invariant", "ignore_loop_partition")
+def _identity(call: Call) -> Closure:
+    return call.arguments()[0]
+
+
+@instruction("vectorlow", "vectorhigh")
+def _half_of_vector(call: Call) -> Closure:
+    (vector,), lanes = call.arguments(), call.type.lanes
+    half = slice(lanes) if call.name == "vectorlow" else slice(lanes, None)
+    return lambda group: vector(group)[half]
+
+
+@instruction("buffer_data")
+def _buffer_data(call: Call) -> Closure:
+    return buffers.compile_address(call.scope, call.args[0])
+
+
+@instruction("address_of")
+def _address_of(call: Call) -> Closure:
+    (target,) = call.args
+    if isinstance(target, ir.TensorLoad):
+        indices = [getattr(index, "base", index) for index in target.indices]
+        return buffers.compile_address(call.scope, target.source, indices)
+    if "TensorMap" not in type(getattr(target.ty, "element_type", None)).__name__:
+        raise call.scope.unknown("the address of a variable")
+    return call.scope.expression(target)  # A tensor map is held by its address.
+
+
+@instruction("tvm_access_ptr")
+def _access_pointer(call: Call) -> Closure:
+    marker = call.args[0]
+    element: Type = parse_type(str(marker.value)) if isinstance(marker, ir.StringImm) else type_of(marker)
+    size, base, index = element.element.itemsize * element.lanes, *map(call.scope.expression, call.args[1:3])
+    return lambda group: buffers.advance(base(group), index(group), size)
+
+
+@instruction("handle_add_byte_offset", "ptr_byte_offset")
+def _add_bytes(call: Call) -> Closure:
+    base, offset = map(call.scope.expression, call.args[:2])
+    return lambda group: buffers.advance(base(group), offset(group), 1)
+
+
+@instruction("cuda.cvta_generic_to_shared", "cuda.smem_addr_from_uint64")
+def _shared_address(call: Call) -> Closure:
+    return call.bits(call.args[0], WORD)
+
+
+@instruction("ptx.mapa", "ptx.mapa_u32", "ptx.mapa_u64_raw", "ptx.mapa_u64_shared")
+def _map_to_peer(call: Call) -> Closure:
+    region = 0 if call.modifiers["type"] == "u32" else SHARED_REGION
+
+    def map_to_peer(address: Value, rank: Value) -> Value:
+        return region | rank << RANK_SHIFT | address & SHARED_OFFSET
+
+    return call.assign("d", ptx_type(call), map_to_peer, call.operand("a", ADDRESS), call.operand("b", ADDRESS))
+
+
+@instruction("cuda.mov_sreg")
+def _special_register(call: Call) -> Closure:
+    name, dtype = str(call.args[1].value), call.type.element
+    if name == "laneid":
+        return lambda group: np.arange(group.block.threads, dtype=dtype) & 31
+    if name == "cluster_ctarank":
+        return lambda group: group.block.rank
+    raise call.scope.unknown(f"the special register {name}")
+
+
+@instruction("undef")
+def _undefined(call: Call) -> Closure:
+    dtype = call.type.element
+    return lambda group: group.block.cluster.launch.garbage(dtype)
+
+
+@instruction("cuda.trap_when_assert_failed")
+def _trap(call: Call) -> Closure:
+    holds, site = call.bits(call.args[0], BOOL), call.site("assertion")
+
+    def trap(group: Group) -> None:
+        for thread, (value,) in group.each(holds(group)):
+            if not value:
+                raise group.fault(site, "an assertion fails", thread=thread)
+
+    return trap
+
+
+@instruction("assume", "cuda.nano_sleep", "cuda.printf", "extern tirlower_fence_register", "extern tl_fence_reg")
+def _no_effect(call: Call) -> Any:
+    """These change nothing that a thread can observe. A register fence only restrains the CUDA compiler."""
+    return None if call.name != "assume" else constant(True)

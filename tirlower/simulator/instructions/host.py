@@ -1,0 +1,144 @@
+"""What a host function does: unpack its arguments, encode tensor maps and launch kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from tirlower.errors import SimulationError
+from tirlower.simulator.instructions.table import Call, instruction
+from tirlower.simulator.launch import DEPENDENT_LAUNCH, Launch
+from tirlower.simulator.memory import REGION_SHIFT, find_memory
+from tirlower.simulator.tensor_maps import SWIZZLE_BYTES, TensorMap
+from tirlower.simulator.threads import Closure, Group
+from tirlower.simulator.values import is_float, parse_type
+
+_CUDA = 2
+_TYPE_INDEX, _UNION_VALUE, _ARRAY_ELEMENT = 13, 15, 17  # Fields that tvm_struct_get names by number.
+_FLAGS = (DEPENDENT_LAUNCH, "tirx.use_cooperative_launch", "tirx.use_required_block_dimension")
+_MULTIPROCESSOR_COUNT = 7
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A DLTensor."""
+
+    address: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_compact: bool
+
+    @staticmethod
+    def describe(name: str, array: np.ndarray, address: int) -> "Tensor":
+        if array.dtype.kind in "OSUMmc" or array.dtype.name.startswith("void") or not array.dtype.isnative:
+            raise SimulationError(f"{name} has the type {array.dtype}, which no kernel takes.")
+        if any(stride % array.itemsize for stride in array.strides):
+            raise SimulationError(f"The strides of {name} are not whole elements. Copy it first.")
+        strides = [stride // array.itemsize for stride in array.strides]
+        if not array.size:  # NumPy gives it arbitrary strides.
+            strides = [int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
+        return Tensor(address, array.dtype, array.shape, tuple(strides), array.flags.c_contiguous)
+
+    def field(self, number: int) -> Any:
+        dtype = tvm_ffi.dtype(self.dtype.name)
+        fields = self.address, self.shape, self.strides, len(self.shape), dtype.type_code, dtype.bits, 1, 0, 0, _CUDA
+        return fields[number - 1]
+
+
+_TYPE_INDICES = {type(None): 0, int: 1, bool: 2, float: 3, Tensor: 7}
+
+
+@instruction("tvm_struct_get")
+def _get_field(call: Call) -> Closure:
+    (holder, index), number, dtype = call.arguments()[:2], int(call.args[2]), call.type.element
+    if number == _TYPE_INDEX:
+        return lambda group: _TYPE_INDICES[type(holder(group)[index(group)])]
+    if number in (_UNION_VALUE, _ARRAY_ELEMENT):
+        convert: Any = dtype.type if is_float(dtype) else lambda value: value or 0
+        return lambda group: convert(holder(group)[index(group)])
+    if not 1 <= number <= 10:
+        raise call.scope.unknown(f"field {number} of a host structure")
+    return lambda group: holder(group).field(number)
+
+
+@instruction("isnullptr")
+def _is_null(call: Call) -> Closure:
+    (pointer,) = call.arguments()
+    return lambda group: pointer(group) == 0
+
+
+@instruction("tvm_call_packed")
+def _call_packed(call: Call) -> Closure:
+    name, *operands = call.arguments()
+    dtype = call.type.element
+
+    def run(group: Group) -> Any:
+        settings, function = group.block.cluster.launch.settings, name(group)
+        arguments = [operand(group) for operand in operands]
+        if function in settings.host_functions:
+            result = settings.host_functions[function](*arguments)
+            return dtype.type(result) if is_float(dtype) else int(result or 0)
+        if function == "runtime.GetDeviceAttr" and arguments[2] == _MULTIPROCESSOR_COUNT:
+            return settings.sm_count
+        if function == "__tvm_set_device":
+            return 0
+        raise SimulationError(f"The host calls {function}{tuple(arguments)}. Give its answer in host_functions.")
+
+    return run
+
+
+@instruction("tvm_stack_alloca")
+def _allocate_on_stack(call: Call) -> Closure:
+    if call.args[0].value != "tensormap":
+        raise call.scope.unknown(f"a stack allocation of {call.args[0].value}")
+    return lambda group: group.block.cluster.launch.addresses.add(None)
+
+
+@instruction("tensormap_encode_tiled")
+def _encode_tensor_map(call: Call) -> Closure:
+    attrs, operands, site = call.node.attrs, call.arguments(), call.site("tensor map")
+    rank, itemsize = int(attrs.rank), parse_type(str(attrs.descriptor_dtype)).element.itemsize
+    if attrs.interleave or attrs.oob_fill or attrs.force_cu_dtype != -1 or attrs.swizzle >= len(SWIZZLE_BYTES):
+        raise call.scope.unknown("tensor maps with interleaving, NaN fill, a forced type or this swizzle")
+    span = SWIZZLE_BYTES[attrs.swizzle]
+
+    def encode(group: Group) -> int:
+        place, base, *sizes = [operand(group) for operand in operands]
+        shape, strides, box = sizes[:rank], sizes[rank : 2 * rank - 1], sizes[2 * rank - 1 : -rank]
+        if set(sizes[-rank:]) != {1}:
+            raise group.fault(site, "the simulator does not know tensor maps with element strides")
+        region = find_memory(group, base, site)
+        tensor_map = TensorMap(region, base - region.address, itemsize, shape, strides, box, span)
+        tensor_map.validate()
+        group.block.cluster.launch.addresses.regions[place >> REGION_SHIFT] = tensor_map
+        return 0
+
+    return encode
+
+
+@instruction("call_ffi_kernel")
+def _launch(call: Call) -> Closure:
+    name, operands = str(call.args[0].value), call.arguments()[1:]
+    tags = [str(tag) for tag in call.node.attrs.launch_params]
+    sized = [tag for tag in tags if tag not in _FLAGS]
+
+    def launch(group: Group) -> int:
+        host = group.block.cluster.launch
+        if name not in host.settings.kernels:
+            raise SimulationError(f"The host launches {name}, which is not in the module.")
+        program, values = host.settings.kernels[name](), [operand(group) for operand in operands]
+        count = len(program.parameters)
+        if len(values) != count + len(sized) or tags != program.launch_tags:
+            raise SimulationError(
+                f"{name} takes {count} arguments and {program.launch_tags}, but the host passes {len(values)} values "
+                f"in all, for {tags}."
+            )
+        extents = dict.fromkeys(tags, 1) | dict(zip(sized, values[count:], strict=True))
+        Launch(
+            program, dict(zip(program.parameters, values, strict=False)), extents, host.addresses, host.settings
+        ).run()
+        return 0
+
+    return launch

@@ -1,0 +1,116 @@
+"""The reads of one region that a later write must come after.
+
+Reads far outnumber writes, and most are forgotten at the next barrier, so a read only appends to a list. The list
+is sorted into cells when a write needs it.
+"""
+
+import numpy as np
+
+from tirlower.simulator.clocks import AGENT, ATOMIC, STORE, TIME_SHIFT
+
+Entry = tuple[np.ndarray, int, np.ndarray, int]  # Offsets, bytes at each, agents, and a stamp with no agent.
+
+_SEVERAL = -1
+_LONGEST_LIST = 8192
+_EMPTY = np.zeros(0, np.int64)
+
+
+def expand(entries: list[Entry], shift: int) -> tuple[np.ndarray, np.ndarray]:
+    """One cell and one stamp for each thread and cell that `entries` touch."""
+    cells, stamps = [_EMPTY], [_EMPTY]
+    for nbytes in {entry[1] for entry in entries}:
+        alike = [entry for entry in entries if entry[1] == nbytes]
+        counts = [max(len(offsets), len(agents)) for offsets, _, agents, _ in alike]
+        offsets, agents = (
+            np.concatenate([e[i] if len(e[i]) == n else e[i].repeat(n) for e, n in zip(alike, counts, strict=True)])  # type: ignore[arg-type, union-attr]
+            for i in (0, 2)
+        )
+        cells.append(((offsets >> shift)[:, None] + np.arange(nbytes >> shift)).ravel())
+        stamps.append((agents | np.repeat([entry[3] for entry in alike], counts)).repeat(nbytes >> shift))
+    return np.concatenate(cells), np.concatenate(stamps)
+
+
+class ReadLog:
+    def __init__(self, nbytes: int, shift: int) -> None:
+        self.nbytes, self.shift = nbytes, shift
+        self.recent: list[Entry] = []
+        self.cells = self.stamps = _EMPTY
+        self._reader: np.ndarray | None = None  # For each cell: 0, its only reader plus one, or _SEVERAL.
+        self._compact_at = 1 << 16
+        self._retired: list[Entry] = []
+        self._by_other_clusters: np.ndarray | None = None
+
+    def add(self, entry: Entry) -> None:
+        self.recent.append(entry)
+        if len(self.recent) > _LONGEST_LIST:
+            self.sort()
+
+    def sort(self) -> None:
+        if self.recent:
+            entries, self.recent = self.recent, []
+            self.extend(*expand(entries, self.shift))
+
+    def extend(self, cells: np.ndarray, stamps: np.ndarray) -> None:
+        if self._reader is None:
+            self._reader = np.zeros(self.nbytes >> self.shift, np.int32)
+        readers, before = (stamps & AGENT) + 1, self._reader[cells]
+        self._reader[cells] = readers
+        self._reader[cells[(self._reader[cells] != readers) | ((before != 0) & (before != readers))]] = _SEVERAL
+        self.cells, self.stamps = np.concatenate([self.cells, cells]), np.concatenate([self.stamps, stamps])
+        if len(self.cells) > self._compact_at:
+            # An agent's latest read of a cell stands for all its earlier ones.
+            keys = self.cells << TIME_SHIFT | self.stamps & (AGENT | ATOMIC | STORE)
+            latest = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+            self.cells, self.stamps = self.cells[latest], self.stamps[latest]
+            self._compact_at = max(self._compact_at, 3 * len(latest))
+
+    def may_conflict(self, cells: np.ndarray | slice, writers: np.ndarray | None) -> bool:
+        """Whether anyone but the matching entry of `writers` has read `cells`."""
+        self.sort()
+        if self._reader is None or not len(self.cells):
+            return False
+        readers = self._reader[cells]
+        return bool(np.count_nonzero(readers if writers is None else (readers != 0) & (readers != writers + 1)))
+
+    def drop(self, entries: np.ndarray) -> None:
+        assert self._reader is not None
+        self._reader[self.cells[entries]] = 0
+        self.cells, self.stamps = self.cells[~entries], self.stamps[~entries]
+        self._reader[self.cells[self._reader[self.cells] == 0]] = _SEVERAL
+
+    def clear(self) -> None:
+        self.recent = []
+        if self._reader is not None and len(self.cells):
+            self._reader[self.cells] = 0
+            self.cells = self.stamps = _EMPTY
+
+    def end_cluster(self) -> None:
+        """From now on, one read of a cell is as good as another: all of them belong to another cluster."""
+        self._retired += self.recent
+        if len(self.cells):
+            reads = self.stamps & STORE == 0
+            self._retire(self.cells[reads], self.stamps[reads])
+        self.clear()
+        if len(self._retired) > _LONGEST_LIST // 4:
+            self.by_other_clusters()
+
+    def by_other_clusters(self) -> np.ndarray | None:
+        """For each cell, the stamp of a read by an earlier cluster, or 0."""
+        if self._retired:
+            entries, self._retired = self._retired, []
+            self._retire(*expand(entries, self.shift))
+        return self._by_other_clusters
+
+    def _retire(self, cells: np.ndarray, stamps: np.ndarray) -> None:
+        if self._by_other_clusters is None:
+            self._by_other_clusters = np.zeros(self.nbytes >> self.shift, np.int64)
+        self._by_other_clusters[cells] = stamps
+
+    def refine(self, shift: int) -> None:
+        factor, self.shift = 1 << self.shift - shift, shift
+        self.cells = (self.cells[:, None] * factor + np.arange(factor)).ravel()
+        self.stamps = self.stamps.repeat(factor)
+        if self._reader is not None:
+            self._reader = self._reader.repeat(factor)
+        if self._by_other_clusters is not None:
+            self._by_other_clusters = self._by_other_clusters.repeat(factor)

@@ -1,0 +1,164 @@
+"""Turn a function's statements into a Program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tirlower.errors import SimulationError
+from tirlower.simulator import buffers, control
+from tirlower.simulator.control import Code, Label, Loop
+from tirlower.simulator.expressions import compile_condition, compile_expression
+from tirlower.simulator.instructions import compile_instruction
+from tirlower.simulator.instructions.copies import commit_copies, wait_for_copies
+from tirlower.simulator.scope import Program, Scope, callee, constant
+from tirlower.simulator.threads import Group
+
+
+class Compiler:
+    def __init__(self, name: str, is_host: bool) -> None:
+        self.scope = Scope(Program(name, is_host), compile_expression)
+        self._loops: list[Loop] = []
+
+    def finish(self, body: Any) -> Program:
+        program = self.scope.program
+        program.operations = control.assemble(self.compile(body))
+        return program
+
+    def compile(self, node: Any) -> Code:
+        if node is None:
+            return []
+        kind, self.scope.statement = type(node).__name__, node
+        if kind not in _COMPILERS:
+            raise self.scope.unknown(f"{kind} statements; it runs fully lowered IR only")
+        return _COMPILERS[kind](self, node)
+
+    def _sequence(self, node: Any) -> Code:
+        return [item for child in node.seq for item in self.compile(child)]
+
+    def _bind(self, node: Any) -> Code:
+        scope = self.scope
+        if type(node.var.ty).__name__ == "PointerType" and buffers.register_pointer(scope, node.value):
+            scope.definitions[node.var.__chandle__()] = node.value
+            return []
+        value = scope.expression(node.value)
+        slot = scope.define(node.var, node.value)
+
+        def bind(group: Group) -> None:
+            group.slots[slot] = value(group)
+
+        return [bind]
+
+    def _store(self, node: Any) -> Code:
+        value = self.scope.expression(node.value)
+        store = buffers.compile_store(self.scope, node.buffer, node.indices, node)
+        return [lambda group: store(group, value(group))]
+
+    def _allocate(self, node: Any) -> Code:
+        return [buffers.compile_allocation(self.scope, node.buffer)]
+
+    def _declare(self, node: Any) -> Code:
+        declare = buffers.compile_view(self.scope, node.buffer, node.data)
+        return [declare] if declare else []
+
+    def _evaluate(self, node: Any) -> Code:
+        name = callee(node.value)
+        if name in _JUMPS:
+            return _COMPILERS[_JUMPS[name]](self, node)
+        return compile_instruction(self.scope, node.value) if name else []
+
+    def _assert(self, node: Any) -> Code:
+        test, site = compile_condition(self.scope, node.condition), self.scope.site("assertion", node.condition)
+        is_host = self.scope.program.is_host
+
+        def check(group: Group) -> None:
+            holds = test(group)
+            failed = group.where(~holds) if type(holds) is np.ndarray else None if holds else group.lanes
+            if failed and failed.count:
+                message = "".join(str(part.value) for part in node.message_parts)
+                if is_host:
+                    raise SimulationError(message)
+                raise group.fault(site, f"an assertion fails: {message}", thread=failed.first)
+
+        return [check]
+
+    def _branch(self, node: Any) -> Code:
+        test = compile_condition(self.scope, node.condition)
+        return control.branch(test, self.compile(node.then_case), self.compile(node.else_case))
+
+    def _loop_body(self, body: Any, heading: Any) -> tuple[Loop, Code]:
+        self._loops.append(Loop(self.scope.site("loop", heading), Label(), Label()))
+        code = self.compile(body)
+        return self._loops.pop(), code
+
+    def _while(self, node: Any) -> Code:
+        test = compile_condition(self.scope, node.condition)
+        loop, body = self._loop_body(node.body, node.condition)
+        return control.while_loop(loop, test, body, [])
+
+    def _for(self, node: Any) -> Code:
+        scope = self.scope
+        if node.thread_binding is not None:
+            raise scope.unknown("loops bound to threads; it runs fully lowered IR only")
+        start, extent = scope.expression(node.min), scope.expression(node.extent)
+        step = constant(1) if node.step is None else scope.expression(node.step)
+        slots = scope.define(node.loop_var), scope.new_slot()
+        loop, body = self._loop_body(node.body, f"for {node.loop_var.name}")
+        return control.for_loop(loop, slots, start, extent, step, body)
+
+    def _break(self, node: Any) -> Code:
+        self._loops[-1].has_jumps = True
+        return [control.jump(self._loops[-1].end)]
+
+    def _continue(self, node: Any) -> Code:
+        self._loops[-1].has_jumps = True
+        return [control.jump(self._loops[-1].next)]
+
+    def _attribute(self, node: Any) -> Code:
+        scope, key = self.scope, str(node.attr_key)
+        if key == "thread_extent":
+            if scope.program.is_host:
+                raise scope.unknown("threads in a host function; split the host from the device first")
+            scope.variables[node.node.var.__chandle__()] = scope.index_slot(str(node.node.thread_tag))
+        elif key == "virtual_thread":
+            raise scope.unknown("virtual threads; it runs fully lowered IR only")
+        elif key == "tirlower.role":
+            outer, scope.role = scope.role, str(getattr(node.node, "value", node.node))
+            code = self.compile(node.body)
+            scope.role = outer
+            return code
+        # TVM's CUDA code generator prints these two as instructions.
+        elif key == "async_commit_queue_scope":
+            return [*self.compile(node.body), commit_copies]
+        elif key == "async_wait_inflight_count":
+            pending = scope.expression(node.value)
+            return [lambda group: wait_for_copies(group, pending(group)), *self.compile(node.body)]
+        return self.compile(node.body)
+
+
+_JUMPS = {"break_loop": "Break", "continue_loop": "Continue", "thread_return": "Return"}
+_COMPILERS: dict[str, Callable[[Compiler, Any], Code]] = {
+    "SeqStmt": Compiler._sequence,
+    "Bind": Compiler._bind,
+    "BufferStore": Compiler._store,
+    "AllocBuffer": Compiler._allocate,
+    "DeclBuffer": Compiler._declare,
+    "Evaluate": Compiler._evaluate,
+    "AssertStmt": Compiler._assert,
+    "IfThenElse": Compiler._branch,
+    "While": Compiler._while,
+    "For": Compiler._for,
+    "Break": Compiler._break,
+    "Continue": Compiler._continue,
+    "Return": lambda compiler, node: [control.EXIT],
+    "AttrStmt": Compiler._attribute,
+}
+
+
+def compile_kernel(name: str, func: Any) -> Program:
+    compiler = Compiler(name, is_host=False)
+    program = compiler.scope.program
+    program.parameters = [compiler.scope.define(parameter) for parameter in func.params]
+    program.launch_tags = [str(tag) for tag in func.attrs.get("tirx.kernel_launch_params", [])]
+    program.min_blocks_per_sm = int(func.attrs.get("tirx.launch_bounds_min_blocks_per_sm", 1))
+    return compiler.finish(func.body)
