@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tirlower import hardware
-from tirlower.schedules.problem import Choice, Problem
+from tirlower.schedules.problem import Choice, Problem, accumulator_registers
 
 
 @dataclass(frozen=True)
@@ -24,30 +24,33 @@ class Machine:
 
     mma_cycles_per_column: float = 0.5  # of one m64 instruction
     shared_bytes: float = 128.0  # read by the tensor cores of one SM
-    shared_traffic_cost: float = 0.12  # the share of operand-read time that is not hidden behind the multiply
+    shared_traffic_cost: float = 0.08  # the share of operand-read time that is not hidden behind the multiply
     step_cycles: float = 12.0  # the wait and release of each K tile
     lone_step_cycles: float = 40.0  # the same, when no other warpgroup fills the gap
+    roomy_registers: tuple[int, ...] = (192, 192, 96)  # accumulators that leave room for the rest, by warpgroups
+    crowding_cost: float = 1.06  # with more than that, addresses are recomputed or spilled
     promotion_cycles: float = 1.1  # for each accumulator register
     promotion_latency_cycles: float = 130.0  # draining the tensor cores before each promotion
     promotion_exposure: float = 0.2  # the share of a promotion that another warpgroup does not hide
 
-    sm_bytes: float = 52.0  # into one SM
-    l2_bytes: float = 3900.0  # out of L2, to all SMs
+    sm_bytes: float = 64.0  # into one SM
+    l2_bytes: float = 7000.0  # to all SMs; it counts on neighbours' requests for one line being merged
     l2_capacity: float = 24e6  # what stays resident, given that each half of L2 keeps its own copy
-    dram_bytes: float = 1700.0
-    load_latency_cycles: float = 1300.0
-    cluster_step_cost: float = 0.004  # peers wait for one another; for each doubling of the cluster
+    dram_bytes: float = 1600.0
+    load_latency_cycles: float = 1600.0
+    cluster_step_cost: float = 0.01  # peers wait for one another; for each doubling of the cluster
     narrow_box_cost: float = 1.3  # a transposed tile whose rows are under 128 bytes
     unspecialized_cost: float = 1.15
 
     tile_cycles: float = 450.0  # draining the last multiply, and finding the next tile
     chunk_cycles: float = 70.0  # the barriers round one staged chunk
     store_bytes: float = 110.0  # from registers to shared memory, and the reverse
+    narrow_store_cost: float = 1.5  # a staging tile whose rows are no multiple of 128 bytes
     store_drain_bytes: float = 32.0  # from one SM to L2
     epilogue_lanes: float = 128.0  # operations in a cycle
     ping_pong_exposure: float = 0.1  # the share of a hidden epilogue that still slows the other team
 
-    overlap: float = 6.0  # the p of the p-norm that joins two limits: higher is closer to their maximum
+    overlap: float = 8.0  # the p of the p-norm that joins two limits: higher is closer to their maximum
 
 
 H100 = Machine()
@@ -134,6 +137,8 @@ def _mma_cycles(problem: Problem, choice: Choice, machine: Machine) -> float:
         promotion = registers * machine.promotion_cycles + machine.promotion_latency_cycles
         hidden = cycles + promotion * machine.promotion_exposure
         cycles = max(hidden, cycles / choice.warpgroups + promotion)
+    if accumulator_registers(choice) > machine.roomy_registers[choice.warpgroups - 1]:
+        cycles *= machine.crowding_cost
     return cycles if choice.specialize else cycles * machine.unspecialized_cost
 
 
@@ -152,6 +157,8 @@ def _epilogue_cycles(problem: Problem, choice: Choice, machine: Machine) -> tupl
     """How long the epilogue holds its warpgroups, and how long its last stores take after that."""
     elements, chunks = choice.tile_m * choice.tile_n, choice.tile_n // choice.store_columns
     moving = elements * (sum(problem.outputs) + sum(problem.inputs)) / machine.store_bytes
+    if any(choice.store_columns * size % max(hardware.SWIZZLE_SPANS) for size in problem.outputs):
+        moving *= machine.narrow_store_cost
     computing = elements * problem.epilogue_operations / machine.epilogue_lanes
     draining = elements * sum(problem.outputs) / machine.store_drain_bytes
     # Chunks beyond the slots wait for an earlier store to leave, and then for their own input to arrive.
