@@ -12,6 +12,7 @@ from tirlower.passes.multicast_loads import MulticastLoads
 from tirlower.passes.persist_tiles import PersistTiles
 from tirlower.passes.pipeline_loads import PipelineLoads
 from tirlower.passes.pipeline_mmas import PipelineMmas
+from tirlower.passes.pipeline_tma_stores import PipelineTmaStores
 from tirlower.passes.recognize_tiles import RecognizeTiles
 from tirlower.passes.record_signature import RecordSignature
 from tirlower.passes.skip_empty_launches import SkipEmptyLaunches
@@ -32,6 +33,7 @@ __all__ = [
     "PersistTiles",
     "PipelineLoads",
     "PipelineMmas",
+    "PipelineTmaStores",
     "RecognizeTiles",
     "RecordSignature",
     "SkipEmptyLaunches",

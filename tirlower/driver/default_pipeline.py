@@ -30,6 +30,7 @@ def default_pipeline() -> Pipeline:
         passes.HoistResidentCtas(),
         passes.SplitHostDevice(),
         passes.MergeSharedMemoryAllocations(),
+        passes.PipelineTmaStores(),
         # PTX and the packed API.
         passes.LowerToPtx(),
         passes.SkipEmptyLaunches(),
