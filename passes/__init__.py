@@ -2,6 +2,7 @@
 
 from tirlower.passes.alias_epilogue_input import AliasEpilogueInput
 from tirlower.passes.base import Fact, LoweringPass
+from tirlower.passes.defer_stores import DeferStores
 from tirlower.passes.form_channels import FormChannels
 from tirlower.passes.keep_grid_annotations import KeepGridAnnotations
 from tirlower.passes.lower_resident_ctas import HoistResidentCtas
@@ -21,6 +22,7 @@ from tirlower.passes.split_host_device import SplitHostDevice
 
 __all__ = [
     "AliasEpilogueInput",
+    "DeferStores",
     "Fact",
     "FormChannels",
     "HoistResidentCtas",

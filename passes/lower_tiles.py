@@ -14,7 +14,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from tirlower.ir import ops
-from tirlower.ir.annotations import CLUSTER, PERSISTENT, SPECIALIZE, STAGES, TILED
+from tirlower.ir.annotations import CLUSTER, DEFER_STORES, PERSISTENT, SPECIALIZE, STAGES, TILED
 from tirlower.ir.nodes import find, is_shared, pointee, sequence, variables, with_body
 from tirlower.ir.rings import Ring
 from tirlower.ir.scalars import all_of, int32, repeat, when
@@ -36,6 +36,7 @@ _MET_BY = {
     CLUSTER: ("no load is multicast", "MulticastLoads"),
     GROUP_SIZE: ("no load is multicast", "MulticastLoads"),
     STAGES: ("each tile has one stage", "PipelineLoads"),
+    DEFER_STORES: ("the stores are not deferred", "DeferStores"),
     SPECIALIZE: ("the warps are not specialised", "SpecializeWarps"),
 }
 

@@ -9,7 +9,7 @@ give way to raw shared addresses, about which no later pass could reason.
 from collections.abc import Callable
 from functools import singledispatch
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 from tvm.script import tirx as T
 
 from tirlower.errors import TirlowerError
@@ -17,6 +17,7 @@ from tirlower.hardware import WARP_THREADS
 from tirlower.ir import ops
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, pointee, rewrite, sequence
 from tirlower.ir.operation import Operation
+from tirlower.ir.scalars import assign, half_of
 from tirlower.passes.base import Fact, LoweringPass
 
 _ALL_LANES = 0xFFFFFFFF
@@ -43,7 +44,7 @@ class LowerToPtx(LoweringPass):
 
         lowered = func.with_body(rewrite(func.body, (ir.Call, tirx.Evaluate, tirx.BufferStore), lower))
         for op in Operation.find(lowered.body):
-            if isinstance(op, ops.Ballot | ops.NthSetBit):
+            if isinstance(op, ops.Ballot | ops.NthSetBit | ops.RoundPair):
                 raise TirlowerError(f"The result of {op.name} must be stored straight into a local buffer.")
         return lowered
 
@@ -72,10 +73,16 @@ def _assignment(store: tirx.BufferStore) -> tirx.Stmt:
     match Operation.match(store.value):
         case ops.Ballot(condition):
             destination = store.buffer[tuple(store.indices)]
-            return tirx.Evaluate(T.ptx["vote.sync.ballot.b32"](destination, condition, _u32(_ALL_LANES)))
+            return tirx.Evaluate(T.ptx["vote_sync.ballot.b32"](destination, condition, _u32(_ALL_LANES)))
         case ops.NthSetBit(mask, n):
             return tirx.Evaluate(T.ptx["fns.b32"](store.buffer[tuple(store.indices)], mask, _u32(0), n + 1))
+        case ops.RoundPair(low, high, dtype):
+            return tirx.Evaluate(_round_pair(store.buffer[tuple(store.indices)], low, high, dtype))
     return store
+
+
+def _round_pair(destination: ir.Expr, low: ir.Expr, high: ir.Expr, dtype: str) -> ir.Expr:
+    return T.ptx[f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32"](destination, high, low)
 
 
 def _base_address(pointer: ir.Expr) -> ir.Expr:
@@ -211,13 +218,12 @@ def _(op: ops.CopyAsync) -> Steps:
 
 @_instructions.register
 def _(op: ops.StoreMatrix) -> Steps:
-    allocation, packed = _registers("packed", len(op.values) // 2)
-    convert = T.ptx[f"cvt.rn.{_PTX_TYPES[dtype_of(pointee(op.row))]}x2.f32"]
-    return [
-        allocation,
-        *(convert(pair, op.values[2 * at + 1], op.values[2 * at]) for at, pair in enumerate(packed)),
-        T.ptx[f"stmatrix.sync.aligned.m8n8.x{len(packed)}.shared.b16"](_address(op.row), *packed),
-    ]
+    steps, packed = [], list(op.values)
+    if dtype_of(op.values[0]) != "uint32":
+        allocation, packed = _registers("packed", len(op.values) // 2)
+        pairs = zip(packed, op.values[::2], op.values[1::2], strict=True)
+        steps = [allocation, *(_round_pair(*pair, dtype_of(pointee(op.row))) for pair in pairs)]
+    return [*steps, T.ptx[f"stmatrix.sync.aligned.m8n8.x{len(packed)}.shared.b16"](_address(op.row), *packed)]
 
 
 @_instructions.register
@@ -225,8 +231,7 @@ def _(op: ops.LoadMatrix) -> Steps:
     allocation, packed = _registers("packed", op.matrices)
     steps = [allocation, T.ptx[f"ldmatrix.sync.aligned.m8n8.x{op.matrices}.shared.b16"](*packed, _address(op.row))]
     for at, element in enumerate(_elements(op.registers, 2 * op.matrices)):
-        bits = (packed[at // 2] >> _u32(16 * (at % 2))).astype("uint16")
-        steps.append(tirx.BufferStore(element.source, tirx.reinterpret(dtype_of(element), bits), element.indices))
+        steps.append(assign(element, half_of(packed[at // 2], at % 2, dtype_of(element))))
     return steps
 
 
@@ -234,7 +239,7 @@ def _descriptor(pointer: ir.Expr, offset: ir.Expr, layout: ir.Expr) -> ir.Expr:
     """Only the low word varies, and its base is loop-invariant: one 32-bit add separates two instructions."""
     high, low = divmod(int(layout) % (1 << 64), 1 << 32)
     base = ((_base_address(pointer) & _u32(0x3FFFF)) >> _u32(4)) | _u32(low)
-    word = base + _u32(_byte_offset(pointer) // 16) + _u32(offset // 16)
+    word = base + _u32(sym.Analyzer().simplify((_byte_offset(pointer) + offset) // 16))
     return word.astype("uint64") | tirx.const(high << 32, "uint64")
 
 

@@ -62,13 +62,13 @@ class RecognizeTiles(TilePass):
         kernel = narrowing.kernel(kernel)
         for axis in kernel.grid:
             context.facts.bind(axis.var, axis.extent)
-        body = _transpose_byte_operands(_squeeze_tiles(kernel.body))
+        body, turned = _transpose_byte_operands(_squeeze_tiles(kernel.body))
 
         def visit(stmt: tirx.Stmt) -> tirx.Stmt:
             if not is_leaf(stmt):
                 return context.facts.descend(stmt, visit)
             if isinstance(stmt, tirx.For):
-                return _recognize(stmt, narrowing, context)
+                return _recognize(stmt, narrowing, turned, context)
             check_scalar_step(stmt)
             return stmt
 
@@ -100,7 +100,7 @@ def _reshape(body: tirx.Stmt, old: tirx.Buffer, axes: list[int]) -> tirx.Stmt:
     return rewrite(body, tirx.AllocBuffer, lambda s: tirx.AllocBuffer(new) if s.buffer.same_as(old) else s)
 
 
-def _transpose_byte_operands(body: tirx.Stmt) -> tirx.Stmt:
+def _transpose_byte_operands(body: tirx.Stmt) -> tuple[tirx.Stmt, set[str]]:
     """Tensor cores read 8-bit operands only with K contiguous, so a tile with K first is stored transposed."""
     turned = {}
     for loop in leaves(body):
@@ -112,7 +112,7 @@ def _transpose_byte_operands(body: tirx.Stmt) -> tirx.Stmt:
                     turned[load.source] = True
     for tile in turned:
         body = _reshape(body, tile, [1, 0])
-    return body
+    return body, {tile.name for tile in turned}
 
 
 def _read_nest(loop: tirx.For) -> Nest:
@@ -137,7 +137,7 @@ def _read_nest(loop: tirx.For) -> Nest:
     return Nest(str(loop.annotations[TILE_OP]), tuple(axes), all_of(guards), stmt)
 
 
-def _recognize(loop: tirx.For, narrowing: Narrowing, context: Context) -> tirx.Stmt:
+def _recognize(loop: tirx.For, narrowing: Narrowing, turned: set[str], context: Context) -> tirx.Stmt:
     if not find(loop, tirx.BufferStore):
         return sequence([])
     nest = _read_nest(loop)
@@ -153,7 +153,7 @@ def _recognize(loop: tirx.For, narrowing: Narrowing, context: Context) -> tirx.S
         raise ScheduleError(f"{nest.kind!r} is no tile operation. Use {COPY!r}, {MMA!r} or {ELEMENTWISE!r}.")
     check_elementwise(nest)
     if nest.kind == COPY:
-        return _copy(nest, str(loop.annotations.get(EVICT, "")), narrowing, context)
+        return _copy(nest, str(loop.annotations.get(EVICT, "")), narrowing, turned, context)
     return _in_store_order(nest).stmt()
 
 
@@ -166,7 +166,7 @@ def _in_store_order(nest: Nest) -> Nest:
     return replace(nest, axes=tuple(sorted(nest.axes, key=position)))
 
 
-def _copy(nest: Nest, evict: str, narrowing: Narrowing, context: Context) -> tirx.Stmt:
+def _copy(nest: Nest, evict: str, narrowing: Narrowing, turned: set[str], context: Context) -> tirx.Stmt:
     target, copy = nest.store.buffer, Copy.match(nest)
     if copy is None:
         raise ScheduleError(
@@ -182,6 +182,8 @@ def _copy(nest: Nest, evict: str, narrowing: Narrowing, context: Context) -> tir
     if not isinstance(box, Obstacle):
         op = TileLoad(whole(tile), box, evict, 1, 1) if is_shared(target) else TileStore(box, whole(tile), evict)
         return op.stmt()
+    if tile.name in turned:
+        box = Obstacle("tensor cores read 8-bit operands only with K contiguous", f"Store {tensor.name} with K last")
     # A guard that reads memory, such as a group's last row, is the schedule's way to ask for threads.
     if not _guard_reads_data(copy, context.facts):
         context.decline(f"threads copy {tensor.name} in place of TMA, which is slower", box.why, box.remedy)

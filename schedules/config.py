@@ -10,7 +10,7 @@ from typing import Any
 
 from tirlower.errors import ScheduleError
 
-_FLAGS = ("persistent", "specialize", "ping_pong", "promote")
+_FLAGS = ("persistent", "specialize", "ping_pong", "defer_stores", "promote")
 _EVICTIONS = ("normal", "first", "last")
 _CHOICES = {"band_axis": ("m", "n"), "evict_a": _EVICTIONS, "evict_b": _EVICTIONS, "evict_c": _EVICTIONS}
 _SHORTHANDS = {"tile": ("tile_m", "tile_n", "tile_k"), "cluster": ("cluster_m", "cluster_n")}
@@ -38,7 +38,9 @@ class Config:
     ping_pong: bool | None = None  # two warpgroups take alternate tiles, each hiding the other's epilogue
     store_columns: int | None = None  # the output is staged this many columns at a time
     store_slots: int | None = None  # ... through this many staging tiles
+    defer_stores: bool | None = None  # ... during the next tile's main loop, from registers
     promote: bool | None = None  # each K tile is summed apart, then added in full float32
+    promote_columns: int | None = None  # ... this many columns at a time, to spare registers
     evict_a: str | None = None  # how soon L2 gives the tensor's lines up: "normal", "first" or "last"
     evict_b: str | None = None
     evict_c: str | None = None

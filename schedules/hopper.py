@@ -19,6 +19,7 @@ __all__ = [
     "bind_tiles",
     "cluster",
     "copy",
+    "defer_stores",
     "elementwise",
     "mma",
     "persist",
@@ -122,6 +123,11 @@ def warpgroups(sch: s_tir.Schedule, loop: Loop, count: int) -> None:
 def specialize(sch: s_tir.Schedule, loop: Loop, *, ping_pong: bool = False) -> None:
     """Give the loads warps of their own. With `ping_pong`, two warpgroups take alternate tiles."""
     _request(sch, loop, annotations.SPECIALIZE, "teams", 2 if ping_pong else 1, range(1, 3))
+
+
+def defer_stores(sch: s_tir.Schedule, loop: Loop) -> None:
+    """Hold each tile's 16-bit output in registers, and store it during the next tile's main loop."""
+    _request(sch, loop, annotations.DEFER_STORES, "defer_stores", 1, range(1, 2))
 
 
 def _request(sch: s_tir.Schedule, loop: Loop, key: str, name: str, value: int, allowed: range) -> None:

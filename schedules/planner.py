@@ -150,6 +150,7 @@ def _tiles(problem: Problem, config: Config, wanted: dict[str, Any]) -> list[Cho
     for tile_m in _options(wanted, "tile_m", _TILE_HEIGHTS):
         for tile_n, (warpgroups, ping_pong) in itertools.product(_widths(problem, wanted), _teams(tile_m, wanted)):
             fields = {"tile_m": tile_m, "tile_n": tile_n, "warpgroups": warpgroups, "ping_pong": ping_pong}
+            fields["promote_columns"] = tile_n
             columns = wanted.get("store_columns", _store_widths(tile_n)[0])
             slots = 2 if ping_pong and problem.inputs and columns < tile_n else 1
             tile = Choice(**defaults | fields | {"store_columns": columns, "store_slots": slots} | wanted)

@@ -11,6 +11,7 @@ SCALE_BLOCK = 128  # a block scale spans this many elements of K, and of N for B
 GROUP_ALIGNMENT = 128  # in contiguous mode, groups start on multiples of this many rows
 
 _ACCUMULATOR_REGISTERS = {1: 208, 2: 208, 3: 128}  # what a thread can spare, by the number of computing warpgroups
+_MOST_COLUMNS_FOR_THREE = 200  # one wgmma must fit in the 128 registers that 512 threads start with
 _SLOT_BARRIER_BYTES = 16
 _ARENA_SLACK_BYTES = 256  # alignment between small buffers
 
@@ -48,6 +49,8 @@ class Choice(NamedTuple):
     persistent: bool
     specialize: bool
     store_columns: int
+    promote_columns: int
+    defer_stores: bool = False
     store_slots: int = 1
     stages: int = 1
     cluster_m: int = 1
@@ -85,8 +88,8 @@ def stages_that_fit(problem: Problem, choice: Choice) -> int:
 
 
 def accumulator_registers(choice: Choice) -> int:
-    tiles = 2 if choice.promote else 1
-    return tiles * choice.tile_m * choice.tile_n // (choice.warpgroups * hardware.WARPGROUP_THREADS)
+    columns = choice.tile_n + choice.promote * choice.promote_columns + choice.defer_stores * choice.tile_n // 2
+    return choice.tile_m * columns // (choice.warpgroups * hardware.WARPGROUP_THREADS)
 
 
 def objection(problem: Problem, choice: Choice) -> str | None:
@@ -112,6 +115,10 @@ def _tile_objection(problem: Problem, choice: Choice) -> str | None:
             f"a tile of {tile_m} rows could hold two groups, which start on any multiple of {problem.row_alignment}; "
             f"use a tile_m that divides {problem.row_alignment}"
         )
+    if tile_n % choice.promote_columns or choice.promote_columns % hardware.MMA_COLUMN_STEP:
+        return f"promote_columns={choice.promote_columns} must be a multiple of 8 that divides tile_n={tile_n}"
+    if choice.promote_columns != tile_n and not choice.promote:
+        return "promote_columns needs promote=true"
     if tile_n % choice.store_columns or choice.store_columns % hardware.MMA_COLUMN_STEP:
         return f"store_columns={choice.store_columns} must be a multiple of 8 that divides tile_n={tile_n}"
     return None
@@ -120,6 +127,10 @@ def _tile_objection(problem: Problem, choice: Choice) -> str | None:
 def _role_objection(choice: Choice) -> str | None:
     if choice.warpgroups > MAX_WARPGROUPS:
         return f"warpgroups={choice.warpgroups} must be at most {MAX_WARPGROUPS}"
+    if choice.warpgroups == MAX_WARPGROUPS and choice.promote_columns > _MOST_COLUMNS_FOR_THREE:
+        return f"with {MAX_WARPGROUPS} warpgroups, tile_n can be at most {_MOST_COLUMNS_FOR_THREE}"
+    if choice.defer_stores and (choice.ping_pong or not choice.persistent):
+        return "defer_stores needs persistent=true and ping_pong=false"
     if choice.ping_pong and not (choice.warpgroups == 1 and choice.persistent and choice.specialize):
         return "ping_pong needs warpgroups=1, persistent=true and specialize=true"
     if choice.cluster_m * choice.cluster_n not in (1, 2, 4, hardware.MAX_CLUSTER_CTAS):
@@ -139,6 +150,8 @@ def _memory_objection(problem: Problem, choice: Choice) -> str | None:
             f"{tile} needs {needed:,} bytes of shared memory for one stage and the output, and a CTA has "
             f"{hardware.SHARED_MEMORY_BYTES:,}; use a smaller tile"
         )
+    if choice.defer_stores and (problem.outputs != (2,) or problem.aliased):
+        return "defer_stores needs a single 16-bit output that does not overwrite an input's tile"
     registers, limit = accumulator_registers(choice), _ACCUMULATOR_REGISTERS[choice.warpgroups]
     if registers > limit:
         return (

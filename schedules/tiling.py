@@ -43,7 +43,7 @@ class TiledKernel:
             axes.depth: self._k_tile * choice.tile_k,
         }
         self._corner = corner
-        self._acc = self._accumulator("acc")
+        self._acc = self._accumulator("acc", choice.tile_n)
         epilogue = Epilogue(product, choice, self._writer, self._acc, corner)
         body = sequence([*epilogue.before_product(), self._clear(self._acc), self._main_loop(), epilogue.stores()])
         body = self._writer.tile_block(body)
@@ -69,6 +69,8 @@ class TiledKernel:
         for along, size in ((m_tile, choice.cluster_m), (n_tile, choice.cluster_n)):
             if size > 1:
                 hopper.cluster(sch, along, size)
+        if choice.defer_stores:
+            hopper.defer_stores(sch, m_tile)
         if choice.specialize:
             hopper.specialize(sch, m_tile, ping_pong=choice.ping_pong)
 
@@ -76,31 +78,33 @@ class TiledKernel:
         product, choice, i, j, k = self._product, self._choice, self._i, self._j, self._k
         if constant(product.k) == 0:
             return None
-        load_a, a = self._operand("A", product.a, product.axes.row, i, choice.tile_m, choice.evict_a)
-        load_b, b = self._operand("B", product.b, product.axes.column, j, choice.tile_n, choice.evict_b)
-        nests, scale = self._block_scales()
-        target = self._accumulator("partial") if choice.promote else self._acc
-        term = tirx.Cast(FLOAT32, a) * tirx.Cast(FLOAT32, b)
-        extents = {i: choice.tile_m, j: choice.tile_n}
-        if choice.promote:
-            nests.append(self._clear(target))
-        multiply = tirx.BufferStore(target, target[i, j] + term, [i, j])
-        nests.append(self._writer.mma(extents | {k: choice.tile_k}, multiply))
-        if choice.promote:
-            addend = target[i, j] if scale is None else target[i, j] * scale
-            promote = tirx.BufferStore(self._acc, self._acc[i, j] + addend, [i, j])
-            nests.append(self._writer.elementwise("promote", extents, promote))
+        load_a, a = self._operand("A", product.a, product.axes.row, i, 0, choice.tile_m, choice.evict_a)
+        width = choice.promote_columns
+        loads, (nests, scale) = [load_a], self._block_scales()
+        target = self._accumulator("partial", width) if choice.promote else self._acc
+        extents = {i: choice.tile_m, j: width}
+        for first in range(0, choice.tile_n, width):
+            load_b, b = self._operand("B", product.b, product.axes.column, j, first, width, choice.evict_b)
+            loads.append(load_b)
+            if choice.promote:
+                nests.append(self._clear(target))
+            multiply = tirx.BufferStore(target, target[i, j] + tirx.Cast(FLOAT32, a) * tirx.Cast(FLOAT32, b), [i, j])
+            nests.append(self._writer.mma(extents | {k: choice.tile_k}, multiply))
+            if choice.promote:
+                addend = target[i, j] if scale is None else target[i, j] * substitute(scale, {j: first + j})
+                promote = tirx.BufferStore(self._acc, self._acc[i, first + j] + addend, [i, first + j])
+                nests.append(self._writer.elementwise("promote", extents, promote))
         trips = tirx.ceildiv(product.k, choice.tile_k)
-        return self._writer.pipelined(self._k_tile, trips, choice.stages, [load_a, load_b, *nests])
+        return self._writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])
 
     def _operand(
-        self, name: str, load: ir.TensorLoad, axis: tirx.Var, offset: tirx.Var, side: int, evict: str
+        self, name: str, load: ir.TensorLoad, axis: tirx.Var, offset: tirx.Var, first: int, side: int, evict: str
     ) -> tuple[tirx.Stmt, ir.Expr]:
         """The copy of an operand's tile, in the tensor's own axis order, and the element that the product reads."""
         sides = [(offset, side), (self._k, self._choice.tile_k)]
         extents = dict(reversed(sides) if self._product.is_transposed(load) else sides)
         shared = self._writer.allocate(f"{name}_shared", list(extents.values()), dtype_of(load), "shared")
-        source = self._at(load, {axis: offset, self._product.axes.depth: self._k})
+        source = self._at(load, {axis: first + offset, self._product.axes.depth: self._k})
         store = tirx.BufferStore(shared, padded(source, set(extents)), list(extents))
         return self._writer.copy(f"load_{name.lower()}", extents, store, evict), shared[tuple(extents)]
 
@@ -128,10 +132,10 @@ class TiledKernel:
     def _at(self, load: ir.TensorLoad, offsets: dict[tirx.Var, ir.Expr]) -> ir.TensorLoad:
         return substitute(load, self._corner | {axis: self._corner[axis] + step for axis, step in offsets.items()})
 
-    def _accumulator(self, name: str) -> tirx.Buffer:
-        return self._writer.allocate(name, [self._choice.tile_m, self._choice.tile_n], FLOAT32, "local")
+    def _accumulator(self, name: str, columns: int) -> tirx.Buffer:
+        return self._writer.allocate(name, [self._choice.tile_m, columns], FLOAT32, "local")
 
     def _clear(self, tile: tirx.Buffer) -> tirx.Stmt:
-        extents = {self._i: self._choice.tile_m, self._j: self._choice.tile_n}
+        extents = {self._i: self._choice.tile_m, self._j: int(tile.shape[1])}
         clear = tirx.BufferStore(tile, tirx.const(0, FLOAT32), list(extents))
         return self._writer.elementwise(f"clear_{tile.name}", extents, clear)

@@ -3,7 +3,6 @@
 16-bit shared tiles are read and written 16 columns at a time, with ldmatrix and stmatrix.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,11 @@ from tirlower.errors import ScheduleError
 from tirlower.hardware import MMA_COLUMN_STEP
 from tirlower.ir import ops
 from tirlower.ir.nodes import dtype_of, rewrite, sequence, substitute
-from tirlower.ir.scalars import Index, assign, int32, registers, repeat, when
+from tirlower.ir.scalars import Index, assign, half_of, int32, registers, repeat, when
 from tirlower.ir.tile_ops import Nest
 from tirlower.passes.tile_lowering.layouts import Layouts
 from tirlower.passes.tile_lowering.register_layouts import (
+    HALF_TYPES,
     Place,
     Spread,
     accesses,
@@ -29,7 +29,6 @@ from tirlower.passes.tile_lowering.register_layouts import (
 )
 from tirlower.passes.tile_lowering.threads import Threads
 
-_MATRIX_TYPES = ("float16", "bfloat16")
 _PER_GROUP = 4  # a thread's elements in 16 rows of 8 columns
 
 
@@ -98,26 +97,35 @@ class FragmentNest:
                 staged.append((load, held))
                 steps += [tirx.AllocBuffer(held), ops.LoadMatrix(row, tirx.address_of(held[0]), 2 * count).stmt()]
 
-        def each(finish: Callable[[ir.Expr, tirx.BufferStore], tirx.Stmt] | None = None) -> tirx.Stmt:
-            def one(n: ir.Expr) -> tirx.Stmt:
-                iteration = self._iteration(place(n), [(load, held[n]) for load, held in staged])
-                return finish(n, iteration) if finish else iteration
+        def iteration(n: ir.Expr) -> tirx.Stmt:
+            return self._iteration(place(n), [(load, held[n]) for load, held in staged])
 
-            return repeat("element", size, one)
-
-        target = accesses(nest)[0]
+        target, source = accesses(nest)[0], nest.store.value
         row = self._matrix_row(target, block, group, count) if nest.guard is None else None
-        if row is None:
-            return sequence([*steps, each()])
+        if row is None and not self._is_packed(target):
+            return sequence([*steps, repeat("element", size, iteration)])
+        pairs = range(0, size, 2)
+        if row is not None and self._is_packed(source):
+            return ops.StoreMatrix(row, tuple(self._register(source, place(n)) for n in pairs)).stmt()
+
         results = registers(f"{target.source.name}_values", size, "float32")
-        compute = each(lambda n, store: assign(results[n], _before_rounding(store.value)))
-        write = ops.StoreMatrix(row, tuple(results[n] for n in range(size))).stmt()
-        return sequence([*steps, tirx.AllocBuffer(results), compute, write])
+        compute = repeat("element", size, lambda n: assign(results[n], _before_rounding(iteration(n).value)))
+        steps += [tirx.AllocBuffer(results), compute]
+        if row is not None:
+            return sequence([*steps, ops.StoreMatrix(row, tuple(results[n] for n in range(size))).stmt()])
+        for n in pairs:
+            rounded = ops.RoundPair(results[n], results[n + 1], dtype_of(target)).expr()
+            steps.append(assign(self._register(target, place(n)), rounded))
+        return sequence(steps)
+
+    def _is_packed(self, value: ir.Expr) -> bool:
+        layout = self.layouts.local.get(value.source) if isinstance(value, ir.TensorLoad) else None
+        return layout is not None and layout.is_packed
 
     def _matrix_row(self, access: ir.TensorLoad, block: ir.Expr, group: ir.Expr, count: int) -> ir.Expr | None:
         """The 16 bytes that this lane addresses, if ldmatrix or stmatrix can do `access`."""
         layout = self.layouts.shared.get(access.source)
-        if layout is None or len(layout.shape) != 2 or dtype_of(access) not in _MATRIX_TYPES:
+        if layout is None or len(layout.shape) != 2 or dtype_of(access) not in HALF_TYPES:
             return None
         (row, rows), (column, _) = row_and_column(self.nest)
         *slot, row_index, column_index = access.indices
@@ -130,41 +138,46 @@ class FragmentNest:
         at = first_row(rows, block, self.threads) + lane % 16, start + (group + lane // 16 % count) * MMA_COLUMN_STEP
         return tirx.address_of(layout.element([*slot, *at]))
 
+    @property
+    def _axes(self) -> list[tuple[tirx.Var, int]]:
+        return row_and_column(self.nest) if self.spread is Spread.TILE else list(self.nest.axes)
+
     def _iteration(self, place: Place, staged: list[tuple[ir.TensorLoad, ir.TensorLoad]]) -> tirx.Stmt:
-        """The nest's statement for one of this thread's elements."""
-        axes = row_and_column(self.nest) if self.spread is Spread.TILE else list(self.nest.axes)
+        """The nest's statement for one of this thread's elements. A packed target is left for the caller to write."""
+        (row, rows), (column, _) = self._axes[0], self._axes[-1]
         values = {}
         if self.spread is not Spread.COLUMNS:
-            values[axes[0][0]] = place.row(axes[0][1], self.threads)
+            values[row] = place.row(rows, self.threads)
         if self.spread is not Spread.ROWS:
-            values[axes[-1][0]] = place.column(self.threads)
+            values[column] = place.column(self.threads)
 
-        def held(access: ir.TensorLoad) -> ir.TensorLoad:
-            layout = self.layouts.local.get(access.source)
-            if layout is None or layout.spread is Spread.REPLICATED:
-                return access if (ready := _lookup(access, staged)) is None else ready
-            first_group: Index = 0
-            if layout.spread is not Spread.COLUMNS and not (
-                self.spread is not Spread.COLUMNS
-                and access.indices[0].same_as(axes[0][0])
-                and layout.shape[0] == axes[0][1]
-            ):
-                raise self._refuse(f"touches `{access}`, a row that another thread holds")
-            if layout.spread is not Spread.ROWS:
-                start = offset_from(axes[-1][0], access.indices[-1], self.nest)
-                if self.spread is Spread.ROWS or start is None or not self.facts.divides(MMA_COLUMN_STEP, start):
-                    raise self._refuse(f"touches `{access}`, a column that another thread holds")
-                first_group = self.facts.simplify(start // MMA_COLUMN_STEP)
-            return layout.element(place, first_group)
+        def is_spread(buffer: tirx.Buffer) -> bool:
+            return buffer in self.layouts.local and self.layouts.local[buffer].spread is not Spread.REPLICATED
 
         def move(node: Any) -> Any:
-            if isinstance(node, ir.TensorLoad):
-                return held(node)
-            target = node.buffer[tuple(node.indices)]
-            return assign(held(target) if node.buffer in self.layouts.local else target, node.value)
+            if isinstance(node, tirx.BufferStore):
+                target = node.buffer[tuple(node.indices)]
+                in_register = is_spread(node.buffer) and not self._is_packed(target)
+                return assign(self._register(target, place), node.value) if in_register else node
+            if not is_spread(node.source):
+                return node if (ready := _lookup(node, staged)) is None else ready
+            register = self._register(node, place)
+            return half_of(register, place.neighbour, dtype_of(node)) if self._is_packed(node) else register
 
         statement = rewrite(when(self.nest.guard, self.nest.store), (ir.TensorLoad, tirx.BufferStore), move)
         return self.layouts.resolve(substitute(statement, values))
+
+    def _register(self, access: ir.TensorLoad, place: Place) -> ir.TensorLoad:
+        layout, (row, rows), (column, _) = self.layouts.local[access.source], self._axes[0], self._axes[-1]
+        is_own_row = self.spread is not Spread.COLUMNS and access.indices[0].same_as(row) and layout.shape[0] == rows
+        if layout.spread is not Spread.COLUMNS and not is_own_row:
+            raise self._refuse(f"touches `{access}`, a row that another thread holds")
+        if layout.spread is Spread.ROWS:
+            return layout.element(place)
+        start = offset_from(column, access.indices[-1], self.nest)
+        if self.spread is Spread.ROWS or start is None or not self.facts.divides(MMA_COLUMN_STEP, start):
+            raise self._refuse(f"touches `{access}`, a column that another thread holds")
+        return layout.element(place, self.facts.simplify(start // MMA_COLUMN_STEP))
 
     def _check_columns(self, columns: int) -> None:
         if columns % MMA_COLUMN_STEP:

@@ -46,7 +46,11 @@ class Layouts:
             for a in allocations
             if a.buffer in written and not is_shared(a.buffer) and not _is_scalar(a.buffer)
         ]
-        local = {tile: RegisterLayout.create(tile, how, compute) for tile, how in choose_spreads(tiles, nests).items()}
+        partly_written = {nest.store.buffer for nest in nests if nest.guard is not None}
+        local = {
+            tile: RegisterLayout.create(tile, spread, tile not in partly_written, compute)
+            for tile, spread in choose_spreads(tiles, nests).items()
+        }
         return Layouts(shared, local, operands, {mma.accumulator.source for mma in mmas})
 
     def resolve(self, root: Any) -> Any:

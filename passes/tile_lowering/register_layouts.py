@@ -22,6 +22,7 @@ from tirlower.ir.scalars import Index, int32, registers
 from tirlower.ir.tile_ops import Nest
 from tirlower.passes.tile_lowering.threads import Threads
 
+HALF_TYPES = ("float16", "bfloat16")
 _MAX_REPLICATED = 32
 
 
@@ -67,9 +68,10 @@ class RegisterLayout:
     storage: tirx.Buffer
     spread: Spread
     shape: tuple[int, ...]
+    is_packed: bool  # two 16-bit neighbours share a register
 
     @staticmethod
-    def create(tile: tirx.Buffer, spread: Spread, threads: Threads) -> "RegisterLayout":
+    def create(tile: tirx.Buffer, spread: Spread, may_pack: bool, threads: Threads) -> "RegisterLayout":
         shape = tuple(map(int, tile.shape))
         count = 1 if spread is not Spread.REPLICATED else shape[0]
         if spread in (Spread.TILE, Spread.ROWS):
@@ -83,10 +85,15 @@ class RegisterLayout:
                 f"{tile.name} is read neither by row nor by column, so every thread would hold all {count} of its "
                 "elements. Put it in shared memory."
             )
-        return RegisterLayout(registers(tile.name, count, dtype_of(tile)), spread, shape)
+        if may_pack and spread is Spread.TILE and dtype_of(tile) in HALF_TYPES:
+            return RegisterLayout(registers(tile.name, count // 2, "uint32"), spread, shape, True)
+        return RegisterLayout(registers(tile.name, count, dtype_of(tile)), spread, shape, False)
 
     def element(self, place: Place, first_group: Index = 0) -> ir.TensorLoad:
+        """The register that holds an element."""
         group = place.group + first_group
+        if self.is_packed:
+            return self.storage[int32(place.block * (self.shape[1] // 4) + group * 2 + place.half)]
         if self.spread is Spread.ROWS:
             return self.storage[int32(place.block * 2 + place.half)]
         if self.spread is Spread.COLUMNS:

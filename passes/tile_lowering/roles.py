@@ -16,7 +16,7 @@ from tirlower.passes.tile_lowering.threads import Threads
 
 _MAX_WARPGROUPS = 3
 _REGISTER_STEP = 8
-_SCALAR_REGISTERS = 24  # the least that a thread needs beside its tiles
+_WGMMA_SPARE_REGISTERS = 26
 _COMFORTABLE_SCALAR_REGISTERS = 64
 
 
@@ -60,10 +60,17 @@ class Roles:
         """Send each warp to its role's lowered code."""
         at_launch = _registers_each(REGISTERS_PER_SM, self.thread_count)
         for_loads, for_compute = self._divide_registers(at_launch)
-        if tile_registers + _SCALAR_REGISTERS > for_compute:
+        widest = max((op.columns for op in ops.Wgmma.find(compute)), default=0)
+        if widest // 2 + _WGMMA_SPARE_REGISTERS > at_launch:  # the assembler judges this before any setmaxnreg
+            raise ScheduleError(
+                f"With {self.thread_count} threads, an mma can have at most "
+                f"{(at_launch - _WGMMA_SPARE_REGISTERS) // 4 * 8} columns, not {widest}. "
+                "Use a narrower tile, or fewer warpgroups."
+            )
+        if tile_registers >= for_compute:
             raise ScheduleError(
                 f"The local tiles need {tile_registers} registers a thread, and with {self.thread_count} threads there "
-                f"is room for {for_compute - _SCALAR_REGISTERS}. Use a smaller tile, or share it among more warpgroups."
+                f"are {for_compute} in all. Use a smaller tile, or share it among more warpgroups."
             )
         if not producers:
             return compute

@@ -71,7 +71,8 @@ def tma_box(copy: Copy, extents: list[ir.Expr], facts: Facts) -> ir.TensorRegion
     per_unit = TMA_ALIGNMENT // element_bytes(tensor)
     *outer, inner = strides_of(tensor)
     if constant(inner) != 1 or not _strides_divide(per_unit, tensor, facts):
-        shown = ", ".join(str(facts.simplify(stride)).replace("T.int64", "") for stride in (*outer, inner))
+        strides = [facts.simplify(stride) for stride in (*outer, inner)]
+        shown = ", ".join(str(stride if constant(stride) is None else constant(stride)) for stride in strides)
         return Obstacle(
             f"the strides of {tensor.name}, ({shown}) elements, are not known to be multiples of {TMA_ALIGNMENT} bytes",
             f"Pad its rows to a multiple of {per_unit} elements",

@@ -22,6 +22,7 @@ def default_pipeline() -> Pipeline:
         passes.PipelineLoads(),
         passes.FormChannels(),
         passes.PipelineMmas(),
+        passes.DeferStores(),
         passes.SpecializeWarps(),
         passes.LowerTiles(),
         # Threads: memory is placed first, and only then synchronised.

@@ -17,6 +17,7 @@ CLUSTER = "tirlower.cluster"  # this many neighbours along this axis form a clus
 # On any loop bound to blockIdx, about the whole kernel.
 WARPGROUPS = "tirlower.warpgroups"  # how many warpgroups share a tile's rows
 SPECIALIZE = "tirlower.specialize"  # give the loads warps of their own; 2 adds a second team, on alternate tiles
+DEFER_STORES = "tirlower.defer_stores"  # hold a tile's output in registers, and store it during the next main loop
 
 # AttrStmt keys that passes write.
 GRID = "tirlower.grid"  # round a tile kernel; node: the requests on its blockIdx loops that no pass has met yet

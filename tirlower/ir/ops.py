@@ -39,6 +39,14 @@ class NthSetBit(Operation, result="int32", pure=True):
     n: Expr
 
 
+class RoundPair(Operation, result="uint32", pure=True):
+    """Two float32 values, rounded to a 16-bit `dtype` and packed."""
+
+    low: Expr
+    high: Expr
+    dtype: str
+
+
 class RingSlot(Operation, result="int32", pure=True):
     """The value of `cursor`, with the promise that it lies in [0, slots)."""
 
@@ -170,7 +178,7 @@ class CopyAsync(Operation):
 
 
 class StoreMatrix(Operation):
-    """stmatrix: 16 bytes at each lane's `row`. Takes two float32 values for each 8x8 matrix, and rounds them."""
+    """stmatrix: 16 bytes at each lane's `row`. For each 8x8 matrix, a packed pair or two float32s to round."""
 
     row: Expr
     values: tuple[Expr, ...]

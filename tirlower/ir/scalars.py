@@ -30,6 +30,11 @@ def declare(name: str, value: Index, into: list[tirx.Stmt], dtype: str = "int32"
     return buffer[0]
 
 
+def half_of(word: ir.Expr, half: Index, dtype: str) -> ir.Expr:
+    """One of the two 16-bit values in a uint32."""
+    return tirx.reinterpret(dtype, (word >> int32(16 * half).astype("uint32")).astype("uint16"))
+
+
 def when(condition: ir.Expr | None, *body: tirx.Stmt) -> tirx.Stmt:
     known = 1 if condition is None else constant(condition)
     if known is not None:
