@@ -1,0 +1,226 @@
+"""What is measured: for each kind of work, its schedule, its tensors, its float32 reference and its peers."""
+
+import importlib.util
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te
+
+from tirlower import schedules
+
+FP8 = "float8_e4m3fn"
+_GROUP_ALIGNMENT = 128
+_MASKED_CAPACITY = 4096
+
+
+@dataclass
+class Case:
+    arguments: list[Any]  # of our kernel; the output is last
+    error: Callable[[], float]  # of what the output holds, relative to the reference
+    peers: dict[str, Callable[[], Any]]  # each writes the same output, or returns its own
+
+
+def _deep_gemm(**calls: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
+    """DeepGEMM is a peer where it is installed."""
+    if importlib.util.find_spec("deep_gemm") is None:
+        return {}
+    import deep_gemm
+
+    return {name: (lambda call=call: call(deep_gemm)) for name, call in calls.items()}
+
+
+def _random(*shape: int, dtype: str = "bfloat16") -> Any:
+    import torch
+
+    return torch.randn(shape, device="cuda", dtype=getattr(torch, dtype))
+
+
+def _relative_error(got: Any, want: Any) -> float:
+    return float((got.float() - want).norm() / want.norm())
+
+
+def _rows_first(scales: Any) -> Any:
+    """The layout in which DeepGEMM takes A's scales without a copy: M contiguous, padded to a multiple of 4."""
+    *lead, rows, blocks = scales.shape
+    padded = scales.new_zeros(*lead, blocks, -(-rows // 4) * 4).transpose(-1, -2)[..., :rows, :]
+    return padded.copy_(scales)
+
+
+@dataclass(frozen=True)
+class Dense:
+    m: int
+    n: int
+    k: int
+    dtype: str = "bfloat16"  # FP8 has block scales
+    layout: str = "NT"
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.layout} {self.dtype}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def schedule(self, config: str | None, dynamic: bool = False) -> s_tir.Schedule:
+        scaling = "block" if self.dtype == FP8 else None
+        m = None if dynamic else self.m
+        return schedules.matmul(m, self.n, self.k, self.dtype, self.layout, scaling=scaling, config=config)
+
+    def case(self) -> Case:
+        import torch
+
+        if self.dtype == FP8:
+            return self._scaled_case()
+        a = _random(*((self.m, self.k) if self.layout[0] == "N" else (self.k, self.m)), dtype=self.dtype)
+        b = _random(*((self.k, self.n) if self.layout[1] == "N" else (self.n, self.k)), dtype=self.dtype)
+        left, right = (x if letter == "N" else x.T for x, letter in zip((a, b), self.layout, strict=True))
+        want, c = left.float() @ right.float(), _random(self.m, self.n, dtype=self.dtype)
+        peers: dict[str, Callable[[], Any]] = {"cuBLAS": lambda: torch.matmul(left, right, out=c)}
+        if (self.dtype, self.layout) == ("bfloat16", "NT"):
+            peers |= _deep_gemm(DeepGEMM=lambda lib: lib.bf16_gemm_nt(a, b, c, compiled_dims="nk"))
+        return Case([a, b, c], lambda: _relative_error(c, want), peers)
+
+    def _scaled_case(self) -> Case:
+        a, a_scales = schedules.quantize_rows(_random(self.m, self.k))
+        b, b_scales = schedules.quantize_blocks(_random(self.n, self.k))
+        want = schedules.dequantize(a, a_scales) @ schedules.dequantize(b, b_scales).T
+        a_scales, c = _rows_first(a_scales), _random(self.m, self.n)
+        peers = _deep_gemm(DeepGEMM=lambda lib: lib.fp8_gemm_nt((a, a_scales), (b, b_scales), c, compiled_dims="nk"))
+        return Case([a, a_scales, b, b_scales, c], lambda: _relative_error(c, want), peers)
+
+
+@dataclass(frozen=True)
+class Fused:
+    m: int
+    n: int
+    k: int
+    epilogue: str  # "residual" or "bias + GELU"
+    dtype: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.epilogue}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def schedule(self, config: str | None) -> s_tir.Schedule:
+        a, b = te.placeholder((self.m, self.k), self.dtype, "A"), te.placeholder((self.n, self.k), self.dtype, "B")
+        extra = te.placeholder(self._extra_shape, self.dtype, "extra")
+        k = te.reduce_axis((0, self.k), "k")
+        total = te.compute(
+            (self.m, self.n), lambda i, j: te.sum(a[i, k].astype("float32") * b[j, k].astype("float32"), k), "total"
+        )
+
+        def finish(i: Any, j: Any) -> Any:
+            if self.epilogue == "residual":
+                return (total[i, j] + extra[i, j].astype("float32")).astype(self.dtype)
+            x = total[i, j] + extra[j].astype("float32")  # cuBLAS's GELU is this tanh form too
+            return (0.5 * x * (1 + te.tanh(x * (0.7978845608 + 0.0356774081 * x * x)))).astype(self.dtype)
+
+        return schedules.auto(te.create_prim_func([a, b, extra, te.compute(total.shape, finish, "C")]), config=config)
+
+    @property
+    def _extra_shape(self) -> tuple[int, ...]:
+        return (self.m, self.n) if self.epilogue == "residual" else (self.n,)
+
+    def case(self) -> Case:
+        import torch
+
+        a, b = _random(self.m, self.k), _random(self.n, self.k) / self.k**0.5
+        extra, c = _random(*self._extra_shape), _random(self.m, self.n)
+        want = a.float() @ b.float().T + extra.float()
+        if self.epilogue == "residual":
+            peer = {"torch": lambda: torch.addmm(extra, a, b.T, out=c)}
+        else:
+            want = torch.nn.functional.gelu(want, approximate="tanh")
+            peer = {"torch": lambda: torch._addmm_activation(extra, a, b.T, use_gelu=True, out=c)}
+        return Case([a, b, extra, c], lambda: _relative_error(c, want), peer)
+
+
+@dataclass(frozen=True)
+class Grouped:
+    groups: int
+    rows: int  # in each group, on average
+    n: int
+    k: int
+    dtype: str = FP8
+    mode: str = "contiguous"
+    routing: str = "even"  # or "skewed", or "padded": the buffer is ten times the size that is used
+
+    def __str__(self) -> str:
+        routing = "" if self.routing == "even" else f" {self.routing}"
+        return f"{self.groups} x {self.rows}x{self.n}x{self.k} {self.mode} {self.dtype}{routing}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * sum(self._counts()) * self.n * self.k
+
+    def schedule(self, config: str | None) -> s_tir.Schedule:
+        options = {"mode": self.mode, "expected_m": self.rows, "config": config}
+        return schedules.grouped_gemm(self.groups, self.n, self.k, self.dtype, **options)
+
+    def _counts(self) -> list[int]:
+        if self.routing != "skewed":
+            return [self.rows] * self.groups
+        weights = [1 / rank for rank in range(1, self.groups + 1)]
+        random.Random(0).shuffle(weights)
+        return [round(self.groups * self.rows * weight / sum(weights)) for weight in weights]
+
+    def _layout(self) -> tuple[tuple[int, ...], list[Any], Any]:
+        """The leading axes of A, where each group's rows are, and the index tensor."""
+        import torch
+
+        counts = self._counts()
+        if self.mode == "masked":
+            spans = [(group, slice(count)) for group, count in enumerate(counts)]
+            return (self.groups, _MASKED_CAPACITY), spans, torch.tensor(counts)
+        step = _GROUP_ALIGNMENT if self.mode == "contiguous" else 1
+        ends = torch.tensor([-(-count // step) * step for count in counts]).cumsum(0)
+        runs = [slice(start, start + count) for start, count in zip([0, *ends.tolist()], counts, strict=False)]
+        total = int(ends[-1]) * (10 if self.routing == "padded" else 1)
+        index = torch.full((total,), -1)
+        for group, run in enumerate(runs):
+            index[run] = group
+        return (total,), runs, index if self.mode == "contiguous" else ends
+
+    def case(self) -> Case:
+        import torch
+
+        lead, spans, index = self._layout()
+        index, out = index.int().cuda(), _random(*lead, self.n)
+        a, b = _random(*lead, self.k), _random(self.groups, self.n, self.k)
+        if self.dtype == FP8:
+            (a, a_scales), (b, b_scales) = schedules.quantize_rows(a), schedules.quantize_blocks(b)
+            want = [
+                schedules.dequantize(a[span], a_scales[span]) @ schedules.dequantize(b[group], b_scales[group]).T
+                for group, span in enumerate(spans)
+            ]
+            left, right = (a, _rows_first(a_scales)), (b, b_scales)
+            operands = [*left, *right]
+        else:
+            want = [a[span].float() @ b[group].float().T for group, span in enumerate(spans)]
+            left, right, operands = a, b, [a, b]
+        wanted = torch.cat(want)
+
+        def deep_gemm(lib: Any) -> None:
+            if self.mode == "masked":
+                masked = lib.fp8_m_grouped_gemm_nt_masked if self.dtype == FP8 else lib.m_grouped_bf16_gemm_nt_masked
+                masked(left, right, out, index, self.rows)
+            elif self.dtype == FP8:
+                lib.m_grouped_fp8_gemm_nt_contiguous(left, right, out, index)
+            else:
+                lib.m_grouped_bf16_gemm_nt_contiguous(left, right, out, index)
+
+        def error() -> float:
+            return _relative_error(torch.cat([out[span] for span in spans]), wanted)
+
+        by_torch = {"torch": lambda: torch._grouped_mm(a, b.transpose(1, 2), offs=index)}
+        return Case(
+            [*operands, index, out], error, by_torch if self.mode == "offsets" else _deep_gemm(DeepGEMM=deep_gemm)
+        )
+
+
+Workload = Dense | Fused | Grouped
