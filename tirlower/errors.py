@@ -8,10 +8,11 @@ class TirlowerError(Exception):
 
     def __init_subclass__(cls) -> None:
         # Unless it is registered, an error that crosses TVM's C++ (out of a pass, say) comes back as a RuntimeError.
-        tvm_ffi.register_error(cls)
+        # The prefix keeps our ScheduleError from taking the place of TVM's.
+        tvm_ffi.register_error(f"tirlower.{cls.__name__}", cls)
 
 
-tvm_ffi.register_error(TirlowerError)
+tvm_ffi.register_error("tirlower.TirlowerError", TirlowerError)
 
 
 class ScheduleError(TirlowerError):

@@ -43,13 +43,11 @@ class Archive:
             "functions": [dataclasses.astuple(function) for function in program.functions],
             "remarks": [dataclasses.astuple(remark) for remark in self.remarks],
         }
-        texts = zip(_MEMBERS, (self.source, self.log, program.host_ir, self.lowered_json), strict=True)
+        members = {"manifest.json": json.dumps(manifest, indent=1).encode(), "kernel.cubin": program.cubin}
+        texts = (self.source, self.log, program.host_ir, self.lowered_json)
+        members.update({name: text.encode() for name, text in zip(_MEMBERS, texts, strict=True)})
         with replacing(path) as partial, zipfile.ZipFile(partial, "w") as file:
-            for name, data in [
-                ("manifest.json", json.dumps(manifest, indent=1)),
-                ("kernel.cubin", program.cubin),
-                *texts,
-            ]:
+            for name, data in members.items():
                 # A ZipInfo carries a fixed date, so that the same kernel gives the same bytes.
                 file.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
 

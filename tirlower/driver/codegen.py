@@ -81,7 +81,8 @@ class Generator:
             raise CompileError("The module's functions name different GPU targets. Remove their target attributes.")
         if not self._host.functions:
             raise CompileError("The pipeline left no host function. Keep SplitHostDevice and MakePackedAPI in it.")
-        self._target, self._device = next(iter(devices.items()), (None, None))
+        self._target: tvm.target.Target | None = next(iter(devices), None)
+        self._device: tvm.IRModule | None = next(iter(devices.values()), None)
 
     def host_module(self, portable: bool) -> tvm.runtime.Module:
         target = next(iter(self._host.functions.values())).attrs["target"]
@@ -126,6 +127,7 @@ def _on_device(func: tirx.PrimFunc) -> bool:
 
 def _argument_type(param: tirx.Var) -> str:
     if isinstance(param.ty, tvm.ir.PrimType):
+        # TVM's runtime cannot pass a bool, but on a little-endian host the first byte of an int32 is one.
         return "int32" if str(param.ty.dtype) == "bool" else str(param.ty.dtype)
     return "tensormap" if isinstance(getattr(param.ty, "element_type", None), tirx.TensorMapType) else "handle"
 

@@ -49,10 +49,8 @@ def chosen_pipeline(pipeline: Pipeline | Iterable[tvm.transform.Pass] | None) ->
         if isinstance(pipeline, str) or not isinstance(pipeline, Iterable):
             raise TirlowerError(f"pipeline={pipeline!r} is no list of passes. Start from tirlower.default_pipeline().")
         pipeline = Pipeline(pipeline)
-    disabled = set(map(str, PassContext.current().disabled_pass))
-    names = [
-        name for name, step in zip(pipeline.names, pipeline, strict=True) if disabled & {name, str(step.info.name)}
-    ]
+    disabled = {str(name).rpartition(".")[2] for name in PassContext.current().disabled_pass}
+    names = [name for name in pipeline.names if name.partition("#")[0] in disabled]
     return pipeline.without(*names) if names else pipeline
 
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 
 from tirlower.errors import FileError, TirlowerError
 
-Source = s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | str | os.PathLike[str]
+Source: TypeAlias = s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | str | os.PathLike[str]
 
 # On a module that is partly or wholly lowered, so that lowering can go on from there.
 AFTER = "tirlower.after"  # the last pass that ran, or "" before the first

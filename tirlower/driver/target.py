@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm.target import Target
 
@@ -11,7 +11,7 @@ from tirlower.errors import TargetError
 
 ARCH = "sm_90a"
 DEFAULT_TARGET = f"cuda -arch={ARCH}"
-TargetLike = str | Mapping[str, Any] | Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 _REMEDY = f'Write target="{DEFAULT_TARGET}".'
 _OPTION = re.compile(r"[\s,]*-{0,2}([a-z][\w-]*)\s*[=\s]\s*([^\s,=-][^\s,=]*)")
