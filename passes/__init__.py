@@ -4,6 +4,7 @@ from tirlower.passes.alias_epilogue_input import AliasEpilogueInput
 from tirlower.passes.base import Fact, LoweringPass
 from tirlower.passes.defer_stores import DeferStores
 from tirlower.passes.form_channels import FormChannels
+from tirlower.passes.inject_proxy_fences import InjectProxyFences
 from tirlower.passes.keep_grid_annotations import KeepGridAnnotations
 from tirlower.passes.lower_resident_ctas import HoistResidentCtas
 from tirlower.passes.lower_tiles import LowerTiles
@@ -19,6 +20,7 @@ from tirlower.passes.record_signature import RecordSignature
 from tirlower.passes.skip_empty_launches import SkipEmptyLaunches
 from tirlower.passes.specialize_warps import SpecializeWarps
 from tirlower.passes.split_host_device import SplitHostDevice
+from tirlower.passes.thread_sync import ThreadSync
 
 __all__ = [
     "AliasEpilogueInput",
@@ -26,6 +28,7 @@ __all__ = [
     "Fact",
     "FormChannels",
     "HoistResidentCtas",
+    "InjectProxyFences",
     "KeepGridAnnotations",
     "LowerTiles",
     "LowerToPtx",
@@ -41,4 +44,5 @@ __all__ = [
     "SkipEmptyLaunches",
     "SpecializeWarps",
     "SplitHostDevice",
+    "ThreadSync",
 ]

@@ -301,8 +301,6 @@ def _operation_ordering(op: Operation) -> Ordering | None:
             return Barrier(WARP_THREADS)
         case ops.NamedBarrier():
             return Barrier(op.threads, op.barrier_id)
-        case ops.ClusterBarrier():
-            return Barrier()
         case ops.ProxyFence():
             return Fence()
         case ops.StoreCommit():

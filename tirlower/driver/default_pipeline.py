@@ -32,6 +32,8 @@ def default_pipeline() -> Pipeline:
         passes.SplitHostDevice(),
         passes.MergeSharedMemoryAllocations(),
         passes.PipelineTmaStores(),
+        passes.ThreadSync(),
+        passes.InjectProxyFences(),
         # PTX and the packed API.
         passes.LowerToPtx(),
         passes.SkipEmptyLaunches(),
