@@ -44,7 +44,7 @@ class NamedBarriers:
         whole_block = count in (None, cluster.launch.stride) and group.lanes.count == block.threads
         if whole_block and number not in self.rounds and 0 <= number < _NAMED_BARRIERS:
             cluster.clocks.synchronise(group.lanes.agents)
-            if len(cluster.blocks) == 1 and not cluster.clocks.has_async_proxy:
+            if len(cluster.blocks) == 1 and not cluster.clocks.has_async_work:
                 block.shared.shadow.settle(cluster.timeline.tick())
             return
         current = self.arrive(group, site, number, count)

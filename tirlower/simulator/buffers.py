@@ -31,6 +31,9 @@ class InMemory:
     address: int  # The slot of its address,
     extent: int | None  # and of the Extent that bounds it, if that is narrower than its region.
 
+    def bounds(self, group: Group) -> Extent | None:
+        return None if self.extent is None else group.slots[self.extent]
+
 
 def advance(address: Value, index: Value, size: int) -> Value:
     """`address` + `index` * `size`, in 64 bits."""
@@ -228,14 +231,14 @@ class _Element:
         if self.is_run and np.count_nonzero(index % (count // self.step)):
             align = self.dtype.itemsize  # The code generator loads such a vector one element at a time.
         address = advance(group.slots[place.address], index, size)
-        return memory.load(group, address, self.dtype, count, align, site, place.extent and group.slots[place.extent])
+        return memory.load(group, address, self.dtype, count, align, site, place.bounds(group))
 
     def store(self, group: Group, index: Value, value: Value) -> None:
         place, size, site, count = self.place, self.dtype.itemsize * self.step, self.site, self.count
         if isinstance(place, InRegisters):
             place.registers.store_as(group, place.offset(group) + index * size, value, Type(self.dtype, count), site)
             return
-        address, within = advance(group.slots[place.address], index, size), place.extent and group.slots[place.extent]
+        address, within = advance(group.slots[place.address], index, size), place.bounds(group)
         memory.store(group, address, value, self.dtype, count, self.align, site, within)
 
 

@@ -70,16 +70,16 @@ class Clocks:
     Each warp has a *progress* agent too. It orders no memory, and says only how far the warp has run.
     """
 
-    def __init__(self, timeline: Timeline, threads: int, has_async_proxy: bool) -> None:
+    def __init__(self, timeline: Timeline, threads: int, has_async_work: bool) -> None:
         self.timeline = timeline
         self.start = timeline.tick()
         self.index = len(timeline.cluster_starts)
         timeline.cluster_starts.append(self.start)
         self.threads = threads
-        self.has_async_proxy = has_async_proxy
+        self.has_async_work = has_async_work
         self.stranger = threads + threads // 32  # Stands for the agents of other clusters; its clock stays at 0.
         self.agents = self.stranger + 1
-        self.rows = np.zeros((16, 3 if has_async_proxy else 1, self.agents + 32), np.int32)
+        self.rows = np.zeros((16, 3 if has_async_work else 1, self.agents + 32), np.int32)
         self.rows_used = 1
         self.row_of = np.zeros(threads, np.intp)
         self.last_fence = np.zeros(threads, np.int32)
@@ -110,7 +110,7 @@ class Clocks:
         """What any of `threads` knows, and all that they have done."""
         known = self._combine(threads, np.maximum)
         known[ORDERED][threads] = known[ORDERED][self.progress(threads)] = self.timeline.tick()
-        if self.has_async_proxy:
+        if self.has_async_work:
             fenced = known[FENCED_BY_WRITER][threads] = self.last_fence[threads]
             known[FENCED][threads] = np.maximum(known[FENCED][threads], fenced)
         return known

@@ -25,7 +25,8 @@ _MOST_CACHED_LANES = 4096
 class Block:
     def __init__(self, cluster: "Cluster", rank: int) -> None:
         launch = cluster.launch
-        self.cluster, self.rank, self.threads = cluster, rank, launch.threads
+        self.cluster: Cluster = cluster
+        self.rank, self.threads = rank, launch.threads
         self.first_agent = rank * launch.stride
         end = SHARED_START + launch.shared_bytes
         self.shared = Memory(launch.garbage_bytes(end), SHARED_REGION + (rank << RANK_SHIFT), SHARED_START, end, True)
@@ -77,7 +78,7 @@ class Block:
 class Cluster:
     def __init__(self, launch: "Launch", index: int) -> None:
         self.launch, self.index, self.timeline = launch, index, launch.timeline
-        self.clocks = Clocks(launch.timeline, launch.cluster_size * launch.stride, launch.program.has_async_proxy)
+        self.clocks = Clocks(launch.timeline, launch.cluster_size * launch.stride, launch.program.has_async_work)
         self.blocks = [Block(self, rank) for rank in range(launch.cluster_size)]
         self.awaits_earlier_launch = launch.overlaps_earlier_launch
         self.earlier_launch = self.clocks.new_agents()

@@ -87,7 +87,7 @@ def _not(scope: Scope, node: Any) -> Closure:
 def _choice(scope: Scope, test: Closure, chosen: Any, other: Any, result: values.Type) -> Closure:
     """`test ? chosen : other`. As in C, a thread evaluates only its own side."""
     effects = scope.effects
-    a, b = (side if callable(side) and not hasattr(side, "ty") else scope.expression(side) for side in (chosen, other))
+    a, b = (constant(side) if isinstance(side, bool) else scope.expression(side) for side in (chosen, other))
     is_pure, dtype = effects == scope.effects, result.element
 
     def choose(group: Group) -> Value:
@@ -115,8 +115,8 @@ def _map_type(operand: Closure, source: np.dtype, target: np.dtype) -> Closure:
 
 
 def _logical(scope: Scope, node: Any) -> Closure:
-    sides = (node.b, constant(False)) if type(node).__name__ == "And" else (constant(True), node.b)
-    return _choice(scope, scope.expression(node.a), *sides, type_of(node))
+    chosen, other = (node.b, False) if type(node).__name__ == "And" else (True, node.b)
+    return _choice(scope, scope.expression(node.a), chosen, other, type_of(node))
 
 
 def _select(scope: Scope, node: Any) -> Closure:

@@ -77,7 +77,7 @@ class Launch:
     def run(self) -> None:
         """Reading uninitialised memory is legal. It is a fault only if other garbage gives another result."""
         self._run_once()
-        if not self.uninitialised:
+        if not self.uninitialised or self.program.is_host:
             return
         results = {memory: memory.data[memory.start : memory.end].copy() for memory in self._before}
         for memory, before in self._before.items():

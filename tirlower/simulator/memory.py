@@ -117,7 +117,7 @@ class AddressSpace:
             # An allocation is aligned as on a GPU, and a view keeps its distance from the start of its allocation.
             origin = low - (low - byte_bounds(_owner(arrays[indices[0]][1]))[0]) % 256
             raw = (ctypes.c_uint8 * (-(-(high - origin) // 16) * 16)).from_address(origin)
-            memory = Memory(np.frombuffer(raw, BYTE), 0, low - origin, high - origin)
+            memory = Memory(np.frombuffer(memoryview(raw), BYTE), 0, low - origin, high - origin)
             memory.address = self.add(memory)
             for index in indices:
                 name, array = arrays[index]

@@ -15,16 +15,17 @@ _LONGEST_LIST = 8192
 _EMPTY = np.zeros(0, np.int64)
 
 
+def _join(arrays: list[np.ndarray], counts: list[int]) -> np.ndarray:
+    return np.concatenate([a if len(a) == n else a.repeat(n) for a, n in zip(arrays, counts, strict=True)])
+
+
 def expand(entries: list[Entry], shift: int) -> tuple[np.ndarray, np.ndarray]:
     """One cell and one stamp for each thread and cell that `entries` touch."""
     cells, stamps = [_EMPTY], [_EMPTY]
     for nbytes in {entry[1] for entry in entries}:
         alike = [entry for entry in entries if entry[1] == nbytes]
         counts = [max(len(offsets), len(agents)) for offsets, _, agents, _ in alike]
-        offsets, agents = (
-            np.concatenate([e[i] if len(e[i]) == n else e[i].repeat(n) for e, n in zip(alike, counts, strict=True)])  # type: ignore[arg-type, union-attr]
-            for i in (0, 2)
-        )
+        offsets, agents = _join([entry[0] for entry in alike], counts), _join([entry[2] for entry in alike], counts)
         cells.append(((offsets >> shift)[:, None] + np.arange(nbytes >> shift)).ravel())
         stamps.append((agents | np.repeat([entry[3] for entry in alike], counts)).repeat(nbytes >> shift))
     return np.concatenate(cells), np.concatenate(stamps)

@@ -24,9 +24,9 @@ class Registers:
     def load(self, group: Group, index: Value, site: Site) -> Value:
         if type(index) is not int:
             value = None
-            for lanes, (cell,) in group.partition(index):
-                part = group.under(lanes, lambda group: self.load(group, cell, site))  # noqa: B023
-                value = part if value is None else select(lanes.mask, part, value, self.dtype)
+            for (cell,) in group.in_turn(index):
+                part = self.load(group, cell, site)
+                value = part if value is None else select(group.lanes.mask, part, value, self.dtype)
             return value
         cells = group.slots[self.slot]
         if self.is_accumulator or not 0 <= index < len(cells):
@@ -36,8 +36,8 @@ class Registers:
 
     def store(self, group: Group, index: Value, value: Value, site: Site) -> None:
         if type(index) is not int:
-            for lanes, (cell,) in group.partition(index):
-                group.under(lanes, lambda group: self.store(group, cell, value, site))  # noqa: B023
+            for (cell,) in group.in_turn(index):
+                self.store(group, cell, value, site)
             return
         cells = group.slots[self.slot]
         if self.is_accumulator or not 0 <= index < len(cells):

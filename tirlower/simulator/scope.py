@@ -29,7 +29,7 @@ class Program:
     min_blocks_per_sm: int = 1
     static_bytes: int = 0
     dynamic_align: int = 1
-    has_async_proxy: bool = False
+    has_async_work: bool = False  # Some work ends without any thread waiting for it.
 
 
 def constant(value: Value) -> Closure:
@@ -48,7 +48,7 @@ def callee(node: Any) -> str | None:
     """The name of the operator that `node` calls, without its namespace of `tirx` or `prim`."""
     if not isinstance(node, ir.Call):
         return None
-    return str(node.op.name).partition(".")[2] if isinstance(node.op, ir.Op) else str(node.op)
+    return str(getattr(node.op, "name", node.op)).removeprefix("tirx.").removeprefix("prim.")
 
 
 class Scope:

@@ -74,7 +74,7 @@ class Shadow:
         self.released: dict[int, dict[int, np.ndarray]] = {}  # What an acquire at an offset learns.
 
     def settle(self, time: int) -> None:
-        """Every thread that can reach the region has just passed one barrier, and there is no async proxy."""
+        """Every thread that can reach the region has just passed one barrier, and no work ends by itself."""
         self.settled = time << TIME_SHIFT
         self.reads.clear()
 

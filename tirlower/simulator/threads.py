@@ -91,7 +91,7 @@ class Group:
     __slots__ = ("block", "join", "lanes", "members", "pc", "resume", "slots", "unfenced", "wait")
 
     def __init__(self, block: "Block", lanes: Lanes, slots: list[Any]) -> None:
-        self.block = block
+        self.block: Block = block
         self.members = self.lanes = lanes
         self.slots = slots
         self.pc = 0
@@ -130,8 +130,13 @@ class Group:
                 return parts
             rest = self.block.lanes(rest.mask ^ lanes.mask)
 
-    def each(self, *values: Value) -> list[tuple[int, list[Value]]]:
-        return [(thread, [at(value, thread) for value in values]) for thread in self.lanes.threads.tolist()]
+    def in_turn(self, *values: Value) -> Iterator[list[Value]]:
+        """Make each set of `partition` the active one in turn. The caller must not stop early."""
+        outer = self.lanes
+        for lanes, scalars in self.partition(*values):
+            self.lanes = outer if lanes.count == outer.count else lanes
+            yield scalars
+        self.lanes = outer
 
     def name(self, lanes: Lanes | None = None) -> str:
         threads = (lanes or self.lanes).threads.tolist()

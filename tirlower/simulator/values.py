@@ -160,7 +160,7 @@ _FLOAT: dict[str, Binary] = {
     "Max": np.fmax,
 }
 ARITHMETIC = frozenset(_INTEGER)
-COMPARISONS: dict[str, Binary] = {name: getattr(operator, name.lower()) for name in ["EQ", "NE", "LT", "LE", "GT", "GE"]}
+COMPARISONS = {name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
 
 
 def arithmetic(name: str, dtype: np.dtype) -> Binary:

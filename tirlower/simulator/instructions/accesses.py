@@ -118,7 +118,8 @@ def _atomic(site: Site, name: str, dtype: np.dtype, address: Closure, operands: 
         lanes, threads = group.lanes, group.block.threads
         region, offsets = memory.locate(group, spread(address(group), ADDRESS, threads), size, size, site)
         given = [spread(operand(group), dtype, threads) for operand in operands]
-        elements, current, results = (offsets // size).tolist(), {}, np.zeros(threads, dtype)
+        elements, results = (offsets // size).tolist(), np.zeros(threads, dtype)
+        current: dict[int, Value] = {}
         for thread, element in zip(lanes.threads.tolist(), elements, strict=True):
             old = results[thread] = current[element] if element in current else region.view(dtype)[element]
             current[element] = dtype.type(update(old, *[operand[thread] for operand in given]))

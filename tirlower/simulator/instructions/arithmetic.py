@@ -69,10 +69,10 @@ def _find_set_bit(mask: Value, base: Value, offset: Value) -> np.ndarray:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    **{
-        name: getattr(np, name)
-        for name in ["exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2", "floor", "ceil", "trunc", "fmod", "pow", "hypot", "copysign", "nextafter", "ldexp", "isnan", "isinf", "isfinite"]
-    },
+    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "pow", "hypot")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2", "fmod")},
+    **{name: getattr(np, name) for name in ("copysign", "nextafter", "ldexp", "isnan", "isinf", "isfinite")},
     "fabs": np.abs,
     "round": np.rint,
     "nearbyint": np.rint,
@@ -115,7 +115,7 @@ def _function(call: Call) -> Closure:
     return apply
 
 
-_PTX_UNARY = {
+_PTX_UNARY: dict[str, Callable[..., Value]] = {
     "ptx.rcp": np.reciprocal,
     "ptx.ex2": np.exp2,
     "ptx.lg2": np.log2,
@@ -260,14 +260,14 @@ def _trap(call: Call) -> Closure:
     holds, site = call.bits(call.args[0], BOOL), call.site("assertion")
 
     def trap(group: Group) -> None:
-        for thread, (value,) in group.each(holds(group)):
+        for (value,) in group.in_turn(holds(group)):
             if not value:
-                raise group.fault(site, "an assertion fails", thread=thread)
+                raise group.fault(site, "an assertion fails")
 
     return trap
 
 
-@instruction("assume", "cuda.nano_sleep", "cuda.printf", "extern tirlower_fence_register", "extern tl_fence_reg")
+@instruction("assume", "cuda.nano_sleep", "cuda.printf", "extern tirlower_fence_register")
 def _no_effect(call: Call) -> Any:
     """These change nothing that a thread can observe. A register fence only restrains the CUDA compiler."""
     return None if call.name != "assume" else constant(True)

@@ -80,7 +80,7 @@ def _copy(sites: tuple[Site, Site], target: Closure, source: Closure, nbytes: in
     def copy(group: Group) -> None:
         block, lanes = group.block, group.lanes
         payload, origin = np.zeros((block.threads, nbytes), BYTE), spread(source(group), ADDRESS, block.threads)
-        for group.lanes, (count,) in group.partition(source_bytes(group)):
+        for (count,) in group.in_turn(source_bytes(group)):
             if not 0 <= count <= nbytes:
                 raise group.fault(read_site, f"a cp.async of {nbytes} bytes cannot read {count}")
             if count:
@@ -88,7 +88,6 @@ def _copy(sites: tuple[Site, Site], target: Closure, source: Closure, nbytes: in
                 access = Access(offsets, count, math.gcd(count, 16), group.lanes.agents, read_site)
                 region.shadow.read(block.cluster, access)
                 payload[group.lanes.index, :count] = region.data[offsets[:, None] + np.arange(count)]
-        group.lanes = lanes
         shared, offsets = memory.locate(
             group, spread(target(group), ADDRESS, block.threads), nbytes, nbytes, write_site
         )
@@ -139,14 +138,14 @@ def _wait(call: Call) -> Closure:
 @instruction("ptx.cp_async_mbarrier_arrive")
 def _arrive_when_done(call: Call) -> Closure:
     site, address = call.site("cp.async arrival", "addr"), call.address("addr")
+    call.scope.program.has_async_work = True
     arrivals = int(bool(call.modifiers["noinc"]))  # Otherwise it adds an arrival of its own to wait for.
 
     def arrive(group: Group) -> None:
-        clocks, outer = group.block.cluster.clocks, group.lanes
-        for group.lanes, (where,) in group.partition(address(group)):
+        clocks = group.block.cluster.clocks
+        for (where,) in group.in_turn(address(group)):
             barrier = find_mbarrier(group, site, where)
             group.block.unit(_Copies).complete(group, -1, barrier.agent)
             barrier.signal(group, site, clocks.release_asynchronously(group.lanes.agents), arrivals * group.lanes.count)
-        group.lanes = outer
 
     return arrive

@@ -89,6 +89,13 @@ def _call_packed(call: Call) -> Closure:
     return run
 
 
+@instruction("tirlower.resident_ctas")
+def _resident_blocks(call: Call) -> Closure:
+    """How many blocks fit on the GPU at once, in clusters of a given size."""
+    (size,) = call.arguments()
+    return lambda group: max(group.block.cluster.launch.settings.sm_count // size(group), 1) * size(group)
+
+
 @instruction("tvm_stack_alloca")
 def _allocate_on_stack(call: Call) -> Closure:
     if call.args[0].value != "tensormap":

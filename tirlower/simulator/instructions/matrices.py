@@ -83,9 +83,9 @@ def multiply_fragments(group: Group, a: list[Value], b: list[Value], c: list[Val
     exact = FLOAT if is_float(types[2]) else ADDRESS
     left = _by_warp(group, a, WORD).reshape(-1, len(a) // 2, 2, 8, 4).transpose(0, 2, 3, 1, 4)
     right = _by_warp(group, b, WORD).reshape(-1, len(b), 8, 4).transpose(0, 2, 1, 3)
-    left = np.ascontiguousarray(left).reshape(len(left), 16, -1).view(types[0]).astype(exact)
-    right = np.ascontiguousarray(right).reshape(len(right), 8, -1).view(types[1]).astype(exact)
-    product = (left @ right.swapaxes(1, 2)).reshape(-1, 2, 8, 4, 2).transpose(0, 1, 4, 2, 3).reshape(-1, 4, 32)
+    rows = np.ascontiguousarray(left).reshape(len(left), 16, -1).view(types[0]).astype(exact)
+    columns = np.ascontiguousarray(right).reshape(len(right), 8, -1).view(types[1]).astype(exact)
+    product = (rows @ columns.swapaxes(1, 2)).reshape(-1, 2, 8, 4, 2).transpose(0, 1, 4, 2, 3).reshape(-1, 4, 32)
     return _by_thread(group, (product + _by_warp(group, c, types[2])).astype(types[2]))
 
 

@@ -41,8 +41,8 @@ def _arrive_at_named_barrier(call: Call) -> Closure:
 
     def arrive(group: Group) -> None:
         barriers = group.block.unit(NamedBarriers)
-        for lanes, given in group.partition(number(group), count(group)):
-            group.under(lanes, lambda group: barriers.arrive(group, site, *given))  # noqa: B023
+        for given in group.in_turn(number(group), count(group)):
+            barriers.arrive(group, site, *given)
 
     return arrive
 
@@ -74,8 +74,8 @@ def _initialise_mbarrier(call: Call) -> Closure:
 
     def run(group: Group) -> None:
         barriers = group.block.unit(Mbarriers)
-        for lanes, given in group.partition(*[operand(group) for operand in operands]):
-            group.under(lanes, lambda group: action(barriers, group, site, *given))  # noqa: B023
+        for given in group.in_turn(*[operand(group) for operand in operands]):
+            action(barriers, group, site, *given)
 
     return run
 
@@ -94,14 +94,13 @@ def _signal_mbarrier(call: Call) -> Closure:
     may_be_remote = call.modifiers["space"] in ("shared::cluster", "")
 
     def signal(group: Group) -> None:
-        cluster, outer = group.block.cluster, group.lanes
-        for group.lanes, (where, arrivals, expected) in group.partition(address(group), count(group), nbytes(group)):
+        cluster = group.block.cluster
+        for where, arrivals, expected in group.in_turn(address(group), count(group), nbytes(group)):
             barrier, threads = find_mbarrier(group, site, where, may_be_remote), group.lanes.count
             if barrier.block is not group.block:
                 cluster.visit(barrier.block, group.lanes, site)
             known = cluster.clocks.release(group.lanes.agents) if arrivals else cluster.clocks.nothing()
             barrier.signal(group, site, known, arrivals * threads, expected * threads)
-        group.lanes = outer
 
     return signal
 
@@ -132,7 +131,7 @@ def _proxy_fence(call: Call) -> Closure:
 
     def fence(group: Group) -> None:
         clocks, agents = group.block.cluster.clocks, group.lanes.agents
-        if clocks.has_async_proxy and space != "global":
+        if clocks.has_async_work and space != "global":
             clocks.fence_proxy(agents)
         if not space.startswith("shared"):
             clocks.last_global_fence[agents] = clocks.timeline.tick()

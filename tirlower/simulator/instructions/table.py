@@ -162,15 +162,18 @@ def compile_call(scope: Scope, node: Any) -> Closure:
     return closure
 
 
+def _discarding(closure: Closure) -> Closure:
+    def run(group: Group) -> None:
+        closure(group)
+
+    return run
+
+
 def compile_instruction(scope: Scope, node: Any) -> control.Code:
     """A call that is a statement."""
     call = Call(scope, node)
     compiled = call.compile()
     if compiled is None:
         return []
-
-    def run(group: Group) -> None:
-        compiled(group)  # type: ignore[operator]
-
-    code = control.blocking(*compiled) if isinstance(compiled, Blocking) else [run]
+    code = control.blocking(*compiled) if isinstance(compiled, Blocking) else [_discarding(compiled)]
     return code if call.predicate is None else control.branch(call.bits(call.predicate, BOOL), code, [])

@@ -77,8 +77,8 @@ def _by_each_thread(issue: Callable[[Group], None]) -> Closure:
     def run(group: Group) -> None:
         if group.lanes.count == 1:
             return issue(group)
-        for lanes, _ in group.partition(np.arange(group.block.threads)):
-            group.under(lanes, issue)
+        for _ in group.in_turn(np.arange(group.block.threads)):
+            issue(group)
 
     return run
 
@@ -114,8 +114,8 @@ def _global_side(call: Call, address: str) -> Corner:
         if address == "dst_mem" and min(corner) < 0:
             raise group.fault(site, f"the box at {corner} is out of bounds: a store takes no negative coordinate")
         inside = tensor_map.clip(corner)
-        for offset in (inside.rows.item(0), inside.rows.item(-1)) if inside else ():
-            memory.locate(group, tensor_map.memory.address + offset, inside.row_bytes, 1, site)  # type: ignore[union-attr]
+        if inside:
+            memory.locate(group, tensor_map.memory.address + inside.rows.item(-1), inside.row_bytes, 1, site)
         return tensor_map, inside
 
     return box
@@ -130,7 +130,7 @@ def _tile_offset(group: Group, address: int, tensor_map: TensorMap, call: Call, 
 @instruction(*[f"ptx.cp_async_bulk{form}_g2s_{to}" for form in ("", "_tensor") for to in ("cta", "cluster")])
 @instruction("ptx.cp_async_bulk_tensor_g2s_cluster_multicast16")
 def _load(call: Call) -> Closure:
-    call.scope.program.has_async_proxy = True
+    call.scope.program.has_async_work = True
     site, read_site = call.site("TMA load", "dst_mem", _LOAD_WAIT), call.site("TMA load", None, _LOAD_WAIT)
     source = _global_side(call, "src_mem")
     target, mbarrier = _scalar(call.address("dst_mem")), _scalar(call.address("mbar"))
@@ -163,7 +163,7 @@ def _load(call: Call) -> Closure:
 
 @instruction("ptx.cp_async_bulk_tensor_s2g", "ptx.cp_async_bulk_s2g")
 def _store(call: Call) -> Closure:
-    call.scope.program.has_async_proxy = True
+    call.scope.program.has_async_work = True
     sites = call.site("TMA store", "src_mem", _SOURCE_WAIT), call.site("TMA store", None, _STORE_WAIT)
     target, source = _global_side(call, "dst_mem"), _scalar(call.address("src_mem"))
 

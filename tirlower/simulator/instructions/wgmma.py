@@ -195,7 +195,7 @@ def _read_registers(group: Group, cells: Cells, first: int, site: Site) -> np.nd
 
 @instruction("ptx.wgmma_f16_ss", "ptx.wgmma_bf16_ss", "ptx.wgmma_fp8_ss")
 def _multiply(call: Call) -> Closure:
-    call.scope.program.has_async_proxy = True
+    call.scope.program.has_async_work = True
     columns = int(re.findall(r"\d+", call.modifiers["shape"])[1])
     site, accumulators = call.site("wgmma", None, _ACCUMULATOR_WAIT), _accumulators(call)
     a, b = (
