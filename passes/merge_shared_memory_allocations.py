@@ -114,11 +114,11 @@ def _conflicts(blocks: dict[tirx.Buffer, Block], lives: dict[tirx.Buffer, Lifeti
 
 def _size(buffer: tirx.Buffer, kernel: tirx.PrimFunc) -> int | ir.Expr:
     """The buffer's bytes: a number, or an expression in the kernel's parameters."""
-    extents = [constant(extent) for extent in buffer.shape]
+    extents = [constant(side) for side in buffer.shape]
     if None not in extents:
-        return math.prod(extent or 0 for extent in extents) * element_bytes(buffer)
+        return math.prod(side or 0 for side in extents) * element_bytes(buffer)
     analyzer = sym.Analyzer()
-    size = math.prod(buffer.shape).astype("int64") * element_bytes(buffer)
+    size = math.prod((side.astype("int64") for side in buffer.shape), start=tirx.const(element_bytes(buffer), "int64"))
     for stmt in find(kernel.body, (tirx.For, tirx.AttrStmt)):
         if isinstance(stmt, tirx.For):
             analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), allow_override=True)

@@ -44,19 +44,26 @@ class PipelineTmaStores(LoweringPass):
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not ops.TmaStore.find(func.body):
             return func
-        promises: dict[tirx.Stmt, list[tirx.Buffer]] = {}
+        roles: list[Deferrals] = []
 
-        def wait_only_at_exit(role: tirx.Stmt) -> tirx.Stmt:
-            issuer, role = Issuer.of(role), _without_immediate_waits(role)
-            deferrals = Deferrals(issuer, promises=promises)
-            role = deferrals.apply(role, func.body) if self.defer_releases else role
+        def remove_waits(role: tirx.Stmt) -> tirx.Stmt:
+            roles.append(Deferrals(Issuer.of(role)))
+            role = _without_immediate_waits(role)
+            return roles[-1].apply(role, func.body) if self.defer_releases else role
+
+        bare = func.with_body(_map_roles(func.body, remove_waits))
+        staged = StagedBytes(bare)
+
+        def place_waits(role: tirx.Stmt) -> tirx.Stmt:
+            deferrals = roles.pop(0)
+            placed, flying = _WaitPlacer(staged, deferrals.promises).place(role, {}, deferrals.issuer)
+            if not flying and not deferrals.debts:
+                return placed
             names = ", ".join(dict.fromkeys(pointee(store.source).source.name for store in ops.TmaStore.find(role)))
             drain = explained_wait(0, f"TMA store of {names}", "exit", drain=True)
-            return sequence([role, issuer.runs(drain, *deferrals.debts)])
+            return sequence([placed, deferrals.issuer.runs(drain, *deferrals.debts)])
 
-        bare = func.with_body(_map_roles(func.body, wait_only_at_exit))
-        placer = _WaitPlacer(StagedBytes(bare), promises)
-        return func.with_body(_map_roles(bare.body, lambda role: placer.place(role, {}, Issuer.of(role))[0]))
+        return func.with_body(_map_roles(bare.body, place_waits))
 
 
 def _map_roles(stmt: tirx.Stmt, change: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.Stmt:

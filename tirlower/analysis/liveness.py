@@ -157,9 +157,9 @@ class _Scan:
         open_loops, guards, before = self._open_loops, self._guards_vary_in, self.in_flight
         head = effects.expressions(stmt)
         loop = None if isinstance(stmt, tirx.IfThenElse) else _Loop(first)
+        self._guards_vary_in |= self._varies_in(head)
         if loop is not None:
             self._open_loops |= {loop}
-        self._guards_vary_in |= self._varies_in(head)
         if isinstance(stmt, tirx.For):
             self._variable_varies_in[stmt.loop_var] = self._open_loops - open_loops
         head_uses = self._record(stmt)
