@@ -5,6 +5,8 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
+from tirlower.simulator import simulate
+
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
 
@@ -50,3 +52,7 @@ def grouped_problem(tile_groups, groups, n, k):
 def assert_close(actual, expected):
     """Within the rounding of bfloat16."""
     np.testing.assert_allclose(actual.astype("float32"), expected, rtol=2**-7, atol=1e-3)
+
+
+def run(func, *args, **options):
+    simulate(lower(func), *args, **options)

@@ -1,6 +1,6 @@
 """A block's sixteen named barriers, and the cluster's barrier."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ class _Round:
     expected: int
     site: Site
     arrived: int = 0
+    votes: int = 0
     known: np.ndarray | None = None
     warps: list[int] = field(default_factory=list)
 
@@ -37,17 +38,24 @@ class NamedBarriers:
         self.rounds: dict[int, _Round] = {}
 
     def synchronise(
-        self, group: Group, site: Site, number: int = 0, count: int | None = None, at_one_place: bool = False
-    ) -> Iterator[Wait]:
-        """`at_one_place` is CUDA's rule for __syncthreads: every thread must reach the same statement."""
+        self,
+        group: Group,
+        site: Site,
+        number: int = 0,
+        count: int | None = None,
+        at_one_place: bool = False,
+        votes: int = 0,
+    ) -> Generator[Wait, None, int]:
+        """Returns the sum of `votes`. `at_one_place` is CUDA's rule that all reach the same __syncthreads."""
         block, cluster = self.block, self.block.cluster
         whole_block = count in (None, cluster.launch.stride) and group.lanes.count == block.threads
         if whole_block and number not in self.rounds and 0 <= number < _NAMED_BARRIERS:
             cluster.clocks.synchronise(group.lanes.agents)
             if len(cluster.blocks) == 1 and not cluster.clocks.has_async_work:
                 block.shared.shadow.settle(cluster.timeline.tick())
-            return
+            return votes
         current = self.arrive(group, site, number, count)
+        current.votes += votes
         if at_one_place and current.site is not site:
             problem = f"other threads wait at another barrier ({current.site.quote()}) and never reach this one"
             raise group.fault(site, problem, DeadlockError)
@@ -56,6 +64,7 @@ class NamedBarriers:
         cluster.clocks.acquire(group.lanes.agents, current.known)
         if whole_block:
             del self.rounds[number]
+        return current.votes
 
     def arrive(self, group: Group, site: Site, number: int, count: int | None) -> _Round:
         cluster, lanes = self.block.cluster, group.lanes

@@ -86,9 +86,9 @@ def _not(scope: Scope, node: Any) -> Closure:
 
 def _choice(scope: Scope, test: Closure, chosen: Any, other: Any, result: values.Type) -> Closure:
     """`test ? chosen : other`. As in C, a thread evaluates only its own side."""
-    effects = scope.effects
+    effects, prelude, scope.prelude = scope.effects, scope.prelude, None
     a, b = (constant(side) if isinstance(side, bool) else scope.expression(side) for side in (chosen, other))
-    is_pure, dtype = effects == scope.effects, result.element
+    is_pure, dtype, scope.prelude = effects == scope.effects, result.element, prelude
 
     def choose(group: Group) -> Value:
         condition = test(group)

@@ -61,6 +61,7 @@ class Scope:
         self.definitions: dict[int, Any] = {}
         self.role: str | None = None
         self.statement: Any = None
+        self.prelude: list[Any] | None = None  # Code to run before the current expression, where that is legal.
         self.effects = 0  # Counts the expressions compiled so far that only active threads may evaluate.
 
     def expression(self, node: Any) -> Closure:

@@ -12,7 +12,7 @@ from tirlower.simulator.expressions import compile_condition, compile_expression
 from tirlower.simulator.instructions import compile_instruction
 from tirlower.simulator.instructions.copies import commit_copies, wait_for_copies
 from tirlower.simulator.scope import Program, Scope, callee, constant
-from tirlower.simulator.threads import Group
+from tirlower.simulator.threads import Closure, Group
 
 
 class Compiler:
@@ -36,23 +36,31 @@ class Compiler:
     def _sequence(self, node: Any) -> Code:
         return [item for child in node.seq for item in self.compile(child)]
 
+    def _value(self, node: Any) -> tuple[Code, Closure]:
+        """An expression, and the barriers in it, which run first."""
+        prelude: Code = []
+        self.scope.prelude = prelude
+        value = self.scope.expression(node)
+        self.scope.prelude = None
+        return prelude, value
+
     def _bind(self, node: Any) -> Code:
         scope = self.scope
         if type(node.var.ty).__name__ == "PointerType" and buffers.register_pointer(scope, node.value):
             scope.definitions[node.var.__chandle__()] = node.value
             return []
-        value = scope.expression(node.value)
+        prelude, value = self._value(node.value)
         slot = scope.define(node.var, node.value)
 
         def bind(group: Group) -> None:
             group.slots[slot] = value(group)
 
-        return [bind]
+        return [*prelude, bind]
 
     def _store(self, node: Any) -> Code:
-        value = self.scope.expression(node.value)
+        prelude, value = self._value(node.value)
         store = buffers.compile_store(self.scope, node.buffer, node.indices, node)
-        return [lambda group: store(group, value(group))]
+        return [*prelude, lambda group: store(group, value(group))]
 
     def _allocate(self, node: Any) -> Code:
         return [buffers.compile_allocation(self.scope, node.buffer)]

@@ -9,7 +9,7 @@ from tirlower.simulator.instructions.table import Blocking, Call, instruction
 from tirlower.simulator.mbarriers import Mbarriers, find_mbarrier
 from tirlower.simulator.scope import constant
 from tirlower.simulator.threads import Closure, Group, Wait
-from tirlower.simulator.values import BOOL
+from tirlower.simulator.values import BOOL, spread
 
 if TYPE_CHECKING:
     from tirlower.simulator.cluster import Block
@@ -26,6 +26,19 @@ def _block_barrier(call: Call) -> Blocking | None:
         raise call.scope.unknown(f"a barrier for the scope {storage}")
     site = call.site("barrier")
     return Blocking([], lambda group: group.block.unit(NamedBarriers).synchronise(group, site, at_one_place=True))
+
+
+@instruction("cuda.syncthreads_or", "cuda.syncthreads_and")
+def _voting_barrier(call: Call) -> Blocking:
+    site, predicate, result = call.site("barrier"), call.bits(call.args[0], BOOL), call.scope.new_slot()
+
+    def steps(group: Group) -> Iterator[Wait]:
+        block = group.block
+        votes = group.where(spread(predicate(group), BOOL, block.threads)).count
+        votes = yield from block.unit(NamedBarriers).synchronise(group, site, at_one_place=True, votes=votes)
+        group.slots[result] = int(votes > 0 if call.name.endswith("or") else votes == block.threads)
+
+    return Blocking([], steps, result)
 
 
 @instruction("ptx.bar_sync", "ptx.barrier_sync", "ptx.bar_sync_count", "ptx.barrier_sync_count", "cuda.warpgroup_sync")

@@ -27,6 +27,7 @@ class Blocking(NamedTuple):
 
     operands: list[Closure]
     steps: Callable[..., Iterator[Wait]]
+    result: int | None = None  # The slot in which it leaves its value, if it has one.
 
 
 Entry = Callable[["Call"], Closure | Blocking | None]
@@ -157,8 +158,12 @@ def _rebrand(source: np.dtype, target: np.dtype) -> Callable[[Value], Value]:
 def compile_call(scope: Scope, node: Any) -> Closure:
     """A call whose value is used."""
     closure = Call(scope, node).compile()
+    if isinstance(closure, Blocking) and closure.result is not None and scope.prelude is not None:
+        slot = closure.result
+        scope.prelude += control.blocking(closure.operands, closure.steps)
+        return lambda group: group.slots[slot]
     if closure is None or isinstance(closure, Blocking):
-        raise scope.unknown(f"the value of {callee(node)}")
+        raise scope.unknown(f"the value of {callee(node)} in this position")
     return closure
 
 
@@ -175,5 +180,5 @@ def compile_instruction(scope: Scope, node: Any) -> control.Code:
     compiled = call.compile()
     if compiled is None:
         return []
-    code = control.blocking(*compiled) if isinstance(compiled, Blocking) else [_discarding(compiled)]
+    code = control.blocking(*compiled[:2]) if isinstance(compiled, Blocking) else [_discarding(compiled)]
     return code if call.predicate is None else control.branch(call.bits(call.predicate, BOOL), code, [])
