@@ -1,5 +1,6 @@
 """Build kernels on every core, then check and time each beside its peers."""
 
+import functools
 import multiprocessing
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from benchmarks.workloads import Dense, Workload
 
 OURS = "tirlower"
 _TOLERANCE = 4e-3  # rounding to bfloat16 alone gives 1.7e-3
-_PATIENCE_SECONDS = 45
+_PATIENCE_SECONDS = 30
+_WARMERS = 6  # each holds one workload's tensors on the GPU
 _FORK = multiprocessing.get_context("fork")  # the parent never starts CUDA, and children skip the imports
 
 
@@ -77,7 +79,9 @@ def run(jobs: Sequence[Job], samples: int = SAMPLES) -> Iterator[Result]:
 
 def _build_all(jobs: Sequence[Job], results: list[Result], folder: Path) -> list[dict[str, Path]]:
     paths: list[dict[str, Path]] = [{} for _ in jobs]
-    with ProcessPoolExecutor(mp_context=_FORK) as pool:
+    with ProcessPoolExecutor(mp_context=_FORK) as pool, ProcessPoolExecutor(_WARMERS, _FORK) as warmers:
+        for workload, _ in jobs:
+            warmers.submit(_compile_peers, workload)
         builds = {
             (at, variant.label, path): pool.submit(_build, workload, variant, path)
             for at, (workload, variants) in enumerate(jobs)
@@ -90,6 +94,15 @@ def _build_all(jobs: Sequence[Job], results: list[Result], folder: Path) -> list
             except tirlower.TirlowerError as error:
                 results[at].failures[label] = str(error)
     return paths
+
+
+def _compile_peers(workload: Workload) -> None:
+    """DeepGEMM takes seconds to compile each shape, and keeps the result on disk."""
+    import torch
+
+    for call in workload.case().peers.values():
+        call()
+    torch.cuda.empty_cache()
 
 
 def _build(workload: Workload, variant: Variant, path: Path) -> str:
@@ -119,7 +132,7 @@ def _time(workload: Workload, result: Result, paths: dict[str, Path], samples: i
     case = workload.case()
     output, calls = case.arguments[-1], dict(case.peers)
     for label, path in paths.items():
-        calls[label] = lambda kernel=tirlower.load(path): kernel(*case.arguments)
+        calls[label] = functools.partial(tirlower.load(path), *case.arguments)
     for label, call in list(calls.items()):
         output.fill_(float("nan"))
         if (returned := call()) is not None:

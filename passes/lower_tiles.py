@@ -56,7 +56,7 @@ class LowerTiles(TilePass):
         thread, warp, cluster = roles.compute.thread, roles.compute.warp, kernel.cluster
         has_work = all_of(axis.extent > 0 for axis in kernel.grid if not context.facts.holds(axis.extent > 0))
         layouts = Layouts.choose(kernel.body, roles.compute)
-        releases = plan_releases(kernel.body, int(cluster.extent) if cluster else 1)
+        releases = plan_releases(kernel.body)
         maps = TensorMaps(context.facts)
         lowering = StepLowering(layouts, releases, maps, cluster.var if cluster else int32(0), context.facts)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from tirlower.analysis.tile_dependences import Dependences
+from tirlower.hardware import SWIZZLE_ROWS
 from tirlower.ir.annotations import CLUSTER
 from tirlower.ir.nodes import sequence, substitute, variables
 from tirlower.ir.scalars import int32
@@ -33,7 +34,7 @@ class MulticastLoads(TilePass):
         kernel = kernel.without(GROUP_SIZE)
         if size == 1:
             return kernel
-        body = _share_loads(kernel.body, size)
+        body = _share_loads(kernel.body, size, context)
         if all(load.peers == 1 for load in TileLoad.find(body)):
             context.decline(
                 f"nothing is multicast in the cluster of {size}",
@@ -54,7 +55,7 @@ def _launch_in_groups(kernel: TileKernel, context: Context) -> TileKernel:
     return replace(groups.kernel, grid=(*outer, Axis(x.tag, cta, x.extent * groups.size)), body=body)
 
 
-def _share_loads(body: tirx.Stmt, size: int) -> tirx.Stmt:
+def _share_loads(body: tirx.Stmt, size: int, context: Context) -> tirx.Stmt:
     dependences = Dependences(body)
     axes = {(peer.stride, peer.count) for peer in PeerIndex.find(body)}
 
@@ -64,9 +65,17 @@ def _share_loads(body: tirx.Stmt, size: int) -> tirx.Stmt:
             return stmt
         feeding = sequence([stmt, *dependences.needed_by(variables(load.tensor))])
         common = sorted(axes - {(peer.stride, peer.count) for peer in PeerIndex.find(feeding)})
-        if len(common) == len(axes):
-            return load.replace(peers=size, peer_stride=1).stmt()
-        return load.replace(peers=common[0][1], peer_stride=common[0][0]).stmt() if common else stmt
+        if not common:
+            return stmt
+        stride, peers = (1, size) if len(common) == len(axes) else common[0]
+        if (rows := int(load.tile.region[-2].extent)) % (peers * SWIZZLE_ROWS):
+            context.decline(
+                f"{load.tile.source.name} is not multicast",
+                f"{peers} CTAs cannot split its {rows} rows in groups of {SWIZZLE_ROWS}",
+                f"Make that side of the tile a multiple of {peers * SWIZZLE_ROWS}",
+            )
+            return stmt
+        return load.replace(peers=peers, peer_stride=stride).stmt()
 
     def share_in_main_loop(steps: list[tirx.Stmt], _owner: tirx.Stmt | None) -> list[tirx.Stmt]:
         last = max((at for at, step in enumerate(steps) if TileMma.match(step)), default=0)

@@ -203,14 +203,17 @@ def _stagings(problem: Problem, tile: Choice, wanted: dict[str, Any]) -> Iterato
 
 
 def _clusters(problem: Problem, tile: Choice, wanted: dict[str, Any], largest: int) -> list[Choice]:
-    def sides(name: str, extent: int, side: int) -> Iterable[int]:
-        return _options(wanted, name, [count for count in _CLUSTER_SIDES if (count - 1) * side < extent])
+    def sides(name: str, extent: int, side: int, shared_rows: int) -> Iterable[int]:
+        splitting = [count for count in _CLUSTER_SIDES if shared_rows % (count * hardware.SWIZZLE_ROWS) == 0]
+        return _options(wanted, name, [count for count in splitting if (count - 1) * side < extent])
 
+    a_rows = tile.tile_k if problem.a_transposed else tile.tile_m
+    b_rows = tile.tile_k if problem.b_transposed else tile.promote_columns
     largest = max(1 if problem.threaded else largest, tile.cluster_m * tile.cluster_n)
     return [
         tile._replace(cluster_m=along_m, cluster_n=along_n)
-        for along_m in sides("cluster_m", problem.m, tile.tile_m)
-        for along_n in sides("cluster_n", problem.n, tile.tile_n)
+        for along_m in sides("cluster_m", problem.m, tile.tile_m, b_rows)
+        for along_n in sides("cluster_n", problem.n, tile.tile_n, a_rows)
         if along_m * along_n <= largest
     ]
 

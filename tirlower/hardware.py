@@ -20,4 +20,5 @@ TMA_ALIGNMENT = 16  # of a tensor's base and strides, in bytes
 TMA_SHARED_ALIGNMENT = 128
 TMA_MAX_BOX_SIDE = 256
 TMA_MAX_RANK = 5
-SWIZZLE_SPANS = (128, 64, 32)  # bytes in a swizzled row; the pattern repeats every eight rows
+SWIZZLE_SPANS = (128, 64, 32)  # bytes in a swizzled row
+SWIZZLE_ROWS = 8  # after which the pattern repeats

@@ -44,21 +44,41 @@ class Releaser(enum.Enum):
 @dataclass(frozen=True, eq=False)
 class Release:
     by: Releaser
-    peers: int  # how many CTAs must hear of it
+    axes: tuple[tuple[int, int], ...]  # the stride and length of each line of CTAs that multicast to one another
+
+    @property
+    def peers(self) -> int:
+        """How many CTAs write into the slot, and so must hear of its release. No other may: nothing would keep this
+        CTA from running a lap ahead of that one, and arriving in the wrong phase of its mbarrier.
+        """
+        return 1 + sum(count - 1 for _, count in self.axes)
+
+    def peer(self, n: ir.Expr, rank: ir.Expr) -> ir.Expr:
+        """The rank of the n-th of them, or -1 if this CTA is the only one."""
+        if not self.axes:
+            return int32(-1)
+        (stride, count), *other = self.axes
+        peer = rank + (n - rank // stride % count) * stride
+        for other_stride, other_count in other:
+            own = rank // other_stride % other_count
+            peer = tirx.Select(n < count, peer, rank + ((own + n - count + 1) % other_count - own) * other_stride)
+        return peer
 
     def arrivals(self, compute: Threads) -> int:
         return self.peers * (compute.warps if self.by is Releaser.WARP else compute.warpgroups)
 
 
-def plan_releases(body: tirx.Stmt, cluster: int) -> dict[tirx.Buffer, Release]:
+def plan_releases(body: tirx.Stmt) -> dict[tirx.Buffer, Release]:
     """For each empty mbarrier."""
     plans = {}
     for release in SlotRelease.find(body):
         tiles = {pointee(tile).source for tile in release.tiles}
         steps = [step for step in leaves(body) if is_tile_op(step) and variables(step) & tiles]
-        is_multicast = any(load.peers > 1 for step in steps if (load := TileLoad.match(step)))
+        axes = sorted({(load.peer_stride, load.peers) for load in TileLoad.find(steps) if load.peers > 1})
+        widest = max(axes, key=lambda axis: axis[1], default=(1, 1))
+        is_whole_cluster = widest[0] == 1 and all(stride * count <= widest[1] for stride, count in axes)
         by = _releaser([step for step in steps if loaded_tile(step) is None])
-        plans[pointee(release.empty).source] = Release(by, cluster if is_multicast else 1)
+        plans[pointee(release.empty).source] = Release(by, (widest,) if axes and is_whole_cluster else tuple(axes))
     return plans
 
 
@@ -77,9 +97,9 @@ def _uses_registers(nest: tirx.Stmt) -> bool:
     return any(load.source.scope() == "local" and len(load.indices) == 2 for load in find(nest, ir.TensorLoad))
 
 
-def lower_release(release: SlotRelease, plan: Release, threads: Threads) -> tirx.Stmt:
-    def to(peer: ir.Expr) -> tirx.Stmt:
-        return ops.ChannelRelease(release.empty, peer if plan.peers > 1 else int32(-1), release.tiles).stmt()
+def lower_release(release: SlotRelease, plan: Release, threads: Threads, rank: ir.Expr) -> tirx.Stmt:
+    def to(n: ir.Expr) -> tirx.Stmt:
+        return ops.ChannelRelease(release.empty, plan.peer(n, rank), release.tiles).stmt()
 
     if plan.by is Releaser.STORE_ISSUER:
         return threads.in_one_thread_per_warpgroup(repeat("peer", plan.peers, to))

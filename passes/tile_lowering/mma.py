@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.hardware import MMA_DEPTH_BYTES, MMA_ROWS, SWIZZLE_SPANS
+from tirlower.hardware import MMA_DEPTH_BYTES, MMA_ROWS, SWIZZLE_ROWS, SWIZZLE_SPANS
 from tirlower.ir import ops
 from tirlower.ir.nodes import sequence
 from tirlower.ir.scalars import Index, repeat
@@ -12,7 +12,7 @@ from tirlower.ir.syncs import MMA_FENCE, MMA_WAIT, Sync
 from tirlower.ir.tile_ops import TileMma, TileMmaWait
 from tirlower.passes.tile_lowering.layouts import Layouts
 from tirlower.passes.tile_lowering.register_layouts import Place, RegisterLayout, row_blocks
-from tirlower.passes.tile_lowering.shared_layouts import SWIZZLE_ROWS, SharedLayout
+from tirlower.passes.tile_lowering.shared_layouts import SharedLayout
 from tirlower.passes.tile_lowering.threads import Threads
 
 _ORIGIN = "LowerTiles"

@@ -11,12 +11,10 @@ from math import prod
 
 from tvm import ir, tirx
 
-from tirlower.hardware import SWIZZLE_SPANS, TMA_ALIGNMENT, TMA_MAX_BOX_SIDE, TMA_SHARED_ALIGNMENT
+from tirlower.hardware import SWIZZLE_ROWS, SWIZZLE_SPANS, TMA_ALIGNMENT, TMA_MAX_BOX_SIDE, TMA_SHARED_ALIGNMENT
 from tirlower.ir.nodes import dtype_of, element_bytes
 from tirlower.ir.rings import slots_of
 from tirlower.ir.scalars import Index, int32
-
-SWIZZLE_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)

@@ -104,7 +104,9 @@ class StepLowering:
                 return lower_store(op, layouts.shared[op.tile.source], threads, self.maps)
             case SlotRelease():
                 plan = self.releases[pointee(op.empty).source]
-                return channels.lower_release(op.replace(tiles=tuple(map(layouts.resolve, op.tiles))), plan, threads)
+                return channels.lower_release(
+                    op.replace(tiles=tuple(map(layouts.resolve, op.tiles))), plan, threads, self.rank
+                )
             case RingAdvance():
                 return channels.lower_advance(op)
         return layouts.resolve(stmt)

@@ -9,13 +9,13 @@ from tvm.script import tirx as T
 from tirlower.analysis.tile_boxes import strides_of
 from tirlower.analysis.tile_facts import Facts
 from tirlower.errors import ScheduleError
-from tirlower.hardware import SWIZZLE_SPANS
+from tirlower.hardware import SWIZZLE_ROWS, SWIZZLE_SPANS
 from tirlower.ir import ops
 from tirlower.ir.nodes import dtype_of, element_bytes, sequence
 from tirlower.ir.scalars import Index, all_of, int32, repeat, when
 from tirlower.ir.syncs import STORE_WAIT, Sync
 from tirlower.ir.tile_ops import TileLoad, TileStore
-from tirlower.passes.tile_lowering.shared_layouts import SWIZZLE_ROWS, SharedLayout
+from tirlower.passes.tile_lowering.shared_layouts import SharedLayout
 from tirlower.passes.tile_lowering.threads import Threads
 
 _L2_PROMOTION_256_BYTES = 3
@@ -90,9 +90,8 @@ class _Boxes:
 
 
 def lower_load(load: TileLoad, layout: SharedLayout, full: ir.Expr, rank: ir.Expr, maps: TensorMaps) -> tirx.Stmt:
-    """Run by one thread. Peers split the rows; if these do not go round, the last peers fetch nothing."""
-    rows = layout.shape[0]
-    fetchers = max(n for n in range(1, load.peers + 1) if rows % (n * SWIZZLE_ROWS) == 0)
+    """Run by one thread. Peers split the rows."""
+    share = layout.shape[0] // load.peers
     peer, mask = int32(0), int32(0)
     if load.peers > 1:
         peer = rank // load.peer_stride % load.peers
@@ -102,8 +101,7 @@ def lower_load(load: TileLoad, layout: SharedLayout, full: ir.Expr, rank: ir.Exp
     def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
         return ops.TmaLoad(pointer, nbytes, full, mask, load.evict, tensor_map, at).stmt()
 
-    boxes = _Boxes(load.tile, load.tensor, layout, peer * (rows // fetchers), rows // fetchers)
-    return when(peer < fetchers if fetchers < load.peers else None, boxes.each(maps, issue))
+    return _Boxes(load.tile, load.tensor, layout, peer * share, share).each(maps, issue)
 
 
 def lower_store(store: TileStore, layout: SharedLayout, threads: Threads, maps: TensorMaps) -> tirx.Stmt:
