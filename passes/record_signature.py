@@ -11,7 +11,7 @@ from tvm import DataType, ir, tirx
 from tirlower import hardware
 from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, find, pointee, variables
 from tirlower.ir.ops import CopyAsync
-from tirlower.passes.base import LoweringPass
+from tirlower.passes.base import Fact, LoweringPass
 from tirlower.runtime.signature import Extent, Parameter, Signature
 
 SIGNATURE = "tirlower.signature"
@@ -20,6 +20,8 @@ _WMMA_ALIGNMENT = 32
 
 
 class RecordSignature(LoweringPass):
+    needs = frozenset({Fact.THREADS, Fact.FLAT_BUFFERS})
+
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         if "global_symbol" not in func.attrs:
             return func

@@ -1,7 +1,5 @@
 """Lowers TVM schedules to race-free Hopper kernels, and explains every barrier."""
 
-from typing import Any
-
 from tirlower import passes, schedules
 from tirlower.driver.build import build, lower, trace
 from tirlower.driver.default_pipeline import default_pipeline
@@ -24,6 +22,7 @@ from tirlower.errors import (
     TirlowerError,
     TirlowerWarning,
 )
+from tirlower.simulator import check
 from tirlower.tuning import tune
 
 __all__ = [
@@ -56,9 +55,3 @@ __all__ = [
 ]
 
 register_pipeline("tirlower")
-
-
-def check(source: Any, *arrays: Any, **options: Any) -> Any:
-    from tirlower import simulator
-
-    return simulator.check(source, *arrays, **options)

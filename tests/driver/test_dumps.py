@@ -98,7 +98,7 @@ def test_a_manifest_cannot_reach_outside_its_folder(tmp_path):
     (tmp_path / "precious").write_text("mine")
     tirlower.lower(kernels.reverse(), dump_dir=tmp_path / "ir", dump_passes="input")
     manifest = tmp_path / "ir" / "manifest.json"
-    files = ["../precious", str(tmp_path / "precious")]
+    files = ["passes.txt", "../precious", str(tmp_path / "precious")]
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "files": files}))
     tirlower.lower(kernels.reverse(), dump_dir=tmp_path / "ir", dump_passes="ThreadSync")
     assert (tmp_path / "precious").exists()

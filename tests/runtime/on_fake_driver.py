@@ -11,8 +11,9 @@ import tvm_ffi
 
 import tirlower
 from tests.driver import kernels
+from tirlower import schedules
 from tirlower.driver.nvrtc import compile_cuda
-from tirlower.runtime.device import resident_ctas, sm_limit
+from tirlower.runtime.device import LIMITS, resident_ctas
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 LOG = (ctypes.c_char * 2**16).in_dll(DRIVER, "fake_log")
@@ -86,6 +87,16 @@ def test_an_empty_grid_launches_nothing_whatever_the_strides(scale, strides):
     assert driver_calls(scale, x, 1.5, x) == []
 
 
+@pytest.mark.parametrize(("m", "k", "launches"), [(0, 64, False), (None, 64, False), (8, 0, True)])
+def test_a_matmul_takes_empty_tensors(m, k, launches):
+    kernel = tirlower.build(schedules.matmul(m, 64, k, "float16", config="tile=64x64x64"))
+    shapes = [(m or 0, k), (64, k), (m or 0, 64)]
+    tensors = [
+        on_gpu(shape, "float16", **({"address": 0, "strides": (1, 1)} if 0 in shape else {})) for shape in shapes
+    ]
+    assert bool(driver_calls(kernel, *tensors)) == launches
+
+
 @pytest.mark.parametrize(
     ("y", "cause"),
     [
@@ -131,13 +142,13 @@ def test_a_persistent_grid_holds_the_clusters_that_fit(cluster, resident):
     assert grid(kernel, seen) == resident
 
 
-def test_one_thread_s_sm_count_does_not_reach_another():
+def test_one_thread_s_sm_count_does_not_reach_another(monkeypatch):
     answers = []
-    with sm_limit(8):
-        other = threading.Thread(target=lambda: answers.append(resident_ctas(0, 1)))
-        other.start()
-        other.join()
-        assert [resident_ctas(0, 1), *answers] == [8, 132]
+    monkeypatch.setattr(LIMITS, "sm_count", 8)
+    other = threading.Thread(target=lambda: answers.append(resident_ctas(0, 1)))
+    other.start()
+    other.join()
+    assert [resident_ctas(0, 1), *answers] == [8, 132]
 
 
 @pytest.mark.parametrize("sm_count", [0, -4, 2.5, "8"])

@@ -12,7 +12,7 @@ from tirlower.ir import syncs
 from tirlower.ir.nodes import callee, map_bodies, sequence
 from tirlower.ir.syncs import Sync
 
-AUTHOR = "the input or a stock pass"
+AUTHOR = "source"  # the user, or one of TVM's passes
 _MARKER = "tirlower_reason_"
 _KINDS = {
     syncs.BARRIER: r"tvm_storage_sync|cuda\.(cta|warp|warpgroup|cluster|grid)_sync|cuda\.syncthreads_.*"

@@ -19,6 +19,7 @@ from tirlower.ir.remarks import Remark
 from tirlower.ir.syncs import Sync
 from tirlower.runtime.arguments import check_arguments, check_sm_count
 from tirlower.runtime.launcher import Launcher
+from tirlower.simulator import simulate
 
 
 class Kernel(Launcher):
@@ -80,19 +81,17 @@ class Kernel(Launcher):
             host.import_module(device)
         return host
 
-    def simulate(self, *arguments: Any, sm_count: int | None = None, **options: Any) -> Any:
+    def simulate(self, *arguments: Any, sm_count: int | None = None, **options: Any) -> None:
         """Run on the CPU, on NumPy arrays that are written in place. Raises on a race or a deadlock.
 
         `options` are those of `tirlower.simulator.simulate`.
         """
-        from tirlower.simulator import simulate
-
         if self.program.signature is not None and options.get("entry") is None:
             check_arguments(self.program.signature, arguments, on_gpu=False)
             if entry := entry_of(self.lowered):
                 check_preconditions(entry[1], arguments)
         count = hardware.SM_COUNT if sm_count is None else check_sm_count(sm_count)
-        return simulate(self.lowered, *arguments, sm_count=count, **options)
+        simulate(self.lowered, *arguments, sm_count=count, **options)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `tirlower.load` reads."""

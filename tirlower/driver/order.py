@@ -21,7 +21,7 @@ _MOVES_ACCESSES = Contract(invalidates=SAFETY_FACTS)
 # TVM's passes declare nothing, so we speak for those that matter. Any other pass is taken to keep every fact.
 _STOCK = {
     "s_tir.LowerOpaqueBlock": Contract(gives=frozenset({Fact.BLOCKS_REMOVED})),
-    "tirx.FlattenBuffer": Contract(gives=frozenset({Fact.FLAT_BUFFERS})),
+    "tirx.FlattenBuffer": Contract(needs=frozenset({Fact.THREADS}), gives=frozenset({Fact.FLAT_BUFFERS})),
     "tirx.SplitHostDevice": Contract(gives=frozenset({Fact.SPLIT})),
     "s_tir.MergeSharedMemoryAllocations": Contract(gives=frozenset({Fact.MERGED}), invalidates=SAFETY_FACTS),
     "s_tir.ThreadSync": Contract(gives=frozenset({Fact.SYNCHRONISED})),
@@ -44,6 +44,8 @@ def check_order(steps: Sequence[tuple[str, transform.Pass]]) -> frozenset[Fact]:
     for at, (name, contract) in enumerate(contracts):
         for fact in sorted(contract.needs - given_by.keys(), key=lambda fact: fact.name):
             giver = next((other for other, later in contracts[at + 1 :] if fact in later.gives), None)
+            if fact in SAFETY_FACTS and giver is None:
+                raise _undone(fact, lost[fact], undone_by[fact])
             raise PassOrderError(f"{name} needs that {fact.value}, but {_why_not(name, giver, undone_by.get(fact))}")
         undone = contract.invalidates | ({Fact.THREADS} if Fact.TILE_OPS in contract.gives else set())
         for fact in (undone & given_by.keys()) - absent:
@@ -52,18 +54,22 @@ def check_order(steps: Sequence[tuple[str, transform.Pass]]) -> frozenset[Fact]:
 
     for fact in (Fact.SYNCHRONISED, Fact.FENCED):
         if fact not in given_by:
-            raise PassOrderError(
-                f"{undone_by[fact]} comes after {lost[fact]} and changes which bytes are accessed, or when. It then no "
-                f"longer holds that {fact.value}, and the kernel may race. Put {undone_by[fact]} before {lost[fact]}."
-            )
+            raise _undone(fact, lost[fact], undone_by[fact])
     return absent
+
+
+def _undone(fact: Fact, giver: str, undoer: str) -> PassOrderError:
+    return PassOrderError(
+        f"{undoer} comes after {giver} and changes which bytes are accessed, or when. It then no longer holds that "
+        f"{fact.value}, and the kernel may race. Put {undoer} before {giver}."
+    )
 
 
 def _why_not(name: str, later_giver: str | None, undoer: str | None) -> str:
     if later_giver:
         return f"{later_giver}, which sees to that, comes later. Put {later_giver} before {name}."
     if undoer:
-        return f"that no longer holds after {undoer}. Put {name} before {undoer}, or keep the pass that restores it."
+        return f"that no longer holds after {undoer}. Keep the pass that restores it, or put {name} before {undoer}."
     return "no pass of this pipeline sees to that. Keep the pass that does: only optimising passes can be left out."
 
 

@@ -46,7 +46,7 @@ def check_arguments(signature: Signature, arguments: Sequence[Any], on_gpu: bool
 
 
 def check_sm_count(sm_count: Any) -> int:
-    if isinstance(sm_count, bool) or not isinstance(sm_count, numbers.Integral) or sm_count < 1:
+    if isinstance(sm_count, bool) or not isinstance(sm_count, (int, np.integer)) or sm_count < 1:
         raise ArgumentError(f"sm_count is {sm_count!r}, but must be a positive integer. Leave it out to use every SM.")
     return int(sm_count)
 

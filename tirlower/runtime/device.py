@@ -1,9 +1,7 @@
 """Find the GPU, and tell host code how many CTAs it can keep resident."""
 
-import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import tvm
@@ -16,11 +14,11 @@ RESIDENT_CTAS = "tirlower.resident_ctas"  # the global function that host code c
 PROBE_PTX = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
 
 
-class _Launch(threading.local):
-    sm_count: int | None = None
+class _Limits(threading.local):
+    sm_count: int | None = None  # of the call that this thread is making
 
 
-_launch = _Launch()
+LIMITS = _Limits()
 _resident: dict[tuple[int, int], int] = {}
 
 
@@ -48,23 +46,13 @@ def why_no_gpu() -> str | None:
     return load_cuda_runtime() or (None if tvm.cuda().exist else "the NVIDIA driver shows no GPU to this process")
 
 
-@contextlib.contextmanager
-def sm_limit(sm_count: int | None) -> Iterator[None]:
-    """Persistent kernels that this thread launches inside the block use at most this many SMs."""
-    outer, _launch.sm_count = _launch.sm_count, sm_count
-    try:
-        yield
-    finally:
-        _launch.sm_count = outer
-
-
 @tvm_ffi.register_global_func(RESIDENT_CTAS, override=True)
 def resident_ctas(device: int, cluster: int) -> int:
     """How many CTAs, one to an SM, run at once in clusters of this size: whole clusters, and at least one."""
     ctas = _resident.get((device, cluster))
     if ctas is None:
         ctas = _resident[device, cluster] = max(_resident_clusters(device, cluster), 1) * cluster
-    limit = _launch.sm_count
+    limit = LIMITS.sm_count
     return ctas if limit is None else min(ctas, max(limit // cluster, 1) * cluster)
 
 

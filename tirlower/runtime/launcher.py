@@ -1,8 +1,8 @@
 """Call a compiled program with as little Python as possible on the way."""
 
-import contextlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tvm_ffi
@@ -10,7 +10,7 @@ import tvm_ffi
 from tirlower.errors import ArgumentError, DeviceError, TirlowerError
 from tirlower.runtime import scratch  # noqa: F401 (host code calls its functions by name)
 from tirlower.runtime.arguments import check_arguments, check_sm_count
-from tirlower.runtime.device import sm_limit, why_no_gpu
+from tirlower.runtime.device import LIMITS, why_no_gpu
 from tirlower.runtime.program import Program
 
 
@@ -24,34 +24,29 @@ class Launcher:
 
     def __call__(self, *arguments: Any, sm_count: int | None = None) -> None:
         """Launch, without waiting, on the current stream of torch or CuPy. `sm_count` caps a persistent grid."""
+        if sm_count is not None:
+            LIMITS.sm_count = check_sm_count(sm_count)
         try:
-            if sm_count is None and arguments and type(arguments[0]) is self._direct_type:
+            if arguments and type(arguments[0]) is self._direct_type:
                 self._function(*arguments)  # type: ignore[misc]
             else:
-                self._launch(arguments, sm_count)
+                self._launch(arguments)
         except TirlowerError:
             raise
         except Exception as error:  # compiled code, DLPack and the driver each fail in their own way
             raise self._explain(arguments, error) from None
+        finally:
+            if sm_count is not None:
+                LIMITS.sm_count = None
 
-    def _launch(self, arguments: tuple[Any, ...], sm_count: int | None) -> None:
+    def _launch(self, arguments: tuple[Any, ...]) -> None:
         function = self._function or self._load(arguments)
         cupy = sys.modules.get("cupy")
-        array = next((value for value in arguments if cupy and isinstance(value, cupy.ndarray)), None)
-        with contextlib.ExitStack() as settings:
-            if sm_count is not None:
-                settings.enter_context(sm_limit(check_sm_count(sm_count)))
-            if cupy and array is not None:
-                # tvm_ffi finds torch's current stream by itself, but not CuPy's.
-                stream = cupy.cuda.get_current_stream(array.device.id).ptr
-                settings.enter_context(tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", array.device.id), stream))
-                # Asked for a tensor with no word on streams, CuPy would make the default stream wait for its own.
-                arguments = tuple(
-                    tvm_ffi.from_dlpack(value.__dlpack__(stream=-1)) if isinstance(value, cupy.ndarray) else value
-                    for value in arguments
-                )
-            function(*arguments)
-        if array is None and arguments and hasattr(arguments[0], "__dlpack__"):
+        if cupy is not None and any(isinstance(value, cupy.ndarray) for value in arguments):
+            _launch_for_cupy(cupy, function, arguments)
+            return
+        function(*arguments)
+        if arguments and hasattr(arguments[0], "__dlpack__"):
             self._direct_type = type(arguments[0])
 
     def _load(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
@@ -87,3 +82,15 @@ class Launcher:
         if isinstance(error, TypeError | ValueError | BufferError | OverflowError) or "CUDA" not in message.upper():
             return ArgumentError(f"The kernel refused its arguments: {message}")
         return DeviceError(f"The launch failed, perhaps because of an earlier kernel's fault: {message}")
+
+
+def _launch_for_cupy(cupy: ModuleType, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """tvm_ffi finds torch's current stream by itself, but not CuPy's."""
+    device = next(value.device.id for value in arguments if isinstance(value, cupy.ndarray))
+    # Asked for a tensor with no word on streams, CuPy would make the default stream wait for its own.
+    converted = [
+        tvm_ffi.from_dlpack(value.__dlpack__(stream=-1)) if isinstance(value, cupy.ndarray) else value
+        for value in arguments
+    ]
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), cupy.cuda.get_current_stream(device).ptr):
+        function(*converted)
