@@ -20,7 +20,8 @@ OURS = "tirlower"
 _TOLERANCE = 4e-3  # rounding to bfloat16 alone gives 1.7e-3
 _PATIENCE_SECONDS = 30
 _WARMERS = 6  # each holds one workload's tensors on the GPU
-_FORK = multiprocessing.get_context("fork")  # the parent never starts CUDA, and children skip the imports
+_FORK = multiprocessing.get_context("fork")  # spares the builders the imports
+_SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,14 @@ Job = tuple[Workload, Sequence[Variant]]
 
 def run(jobs: Sequence[Job], samples: int = SAMPLES) -> Iterator[Result]:
     """A kernel that hangs or kills its process costs only its own workload."""
-    import torch  # noqa: F401  # once, for all the children
-
     with tempfile.TemporaryDirectory() as folder:
         results = [Result(str(workload), workload.flops) for workload, _ in jobs]
         paths = _build_all(jobs, results, Path(folder))
         done = 0
         while done < len(jobs):
-            receiver, sender = _FORK.Pipe(duplex=False)
+            receiver, sender = _SPAWN.Pipe(duplex=False)
             work = list(zip(jobs, results, paths, strict=True))[done:]
-            child = _FORK.Process(target=_time_all, args=(work, samples, sender))
+            child = _SPAWN.Process(target=_time_all, args=(work, samples, sender))
             child.start()
             sender.close()
             try:
@@ -79,15 +78,15 @@ def run(jobs: Sequence[Job], samples: int = SAMPLES) -> Iterator[Result]:
 
 def _build_all(jobs: Sequence[Job], results: list[Result], folder: Path) -> list[dict[str, Path]]:
     paths: list[dict[str, Path]] = [{} for _ in jobs]
-    with ProcessPoolExecutor(mp_context=_FORK) as pool, ProcessPoolExecutor(_WARMERS, _FORK) as warmers:
-        for workload, _ in jobs:
-            warmers.submit(_compile_peers, workload)
+    with ProcessPoolExecutor(mp_context=_FORK) as pool, ProcessPoolExecutor(_WARMERS, _SPAWN) as warmers:
         builds = {
             (at, variant.label, path): pool.submit(_build, workload, variant, path)
             for at, (workload, variants) in enumerate(jobs)
             for n, variant in enumerate(variants)
             for path in [folder / f"{at}-{n}.kernel"]
         }
+        for workload, _ in jobs:
+            warmers.submit(_compile_peers, workload)
         for (at, label, path), build in builds.items():
             try:
                 results[at].configs[label], paths[at][label] = build.result(), path

@@ -53,7 +53,7 @@ class StepLowering:
                     return threads.team
             return call
 
-        return rewrite(self._lower(body, threads), ir.Call, value)
+        return rewrite(rewrite(self._lower(body, threads), ir.Call, value), tirx.For, _kept_rolled)
 
     def _lower(self, stmt: tirx.Stmt, threads: Threads) -> tirx.Stmt:
         if is_fill(stmt):
@@ -110,3 +110,10 @@ class StepLowering:
             case RingAdvance():
                 return channels.lower_advance(op)
         return layouts.resolve(stmt)
+
+
+def _kept_rolled(loop: tirx.For) -> tirx.For:
+    """The CUDA compiler would unroll a short K loop, and hoist more addresses out of it than there are registers."""
+    if loop.kind != tirx.ForKind.SERIAL:
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loop.body, None, {"disable_unroll": True})

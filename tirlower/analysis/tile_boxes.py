@@ -79,6 +79,11 @@ def tma_box(copy: Copy, extents: list[ir.Expr], facts: Facts) -> ir.TensorRegion
         )
     if tensor.data_alignment < TMA_ALIGNMENT or constant(tensor.elem_offset) != 0:
         return Obstacle(f"{tensor.name} may start off a {TMA_ALIGNMENT}-byte boundary", "Declare it with align=16")
+    if tensor.same_as(copy.nest.store.buffer) and not facts.divides(per_unit, tensor.shape[-1]):
+        return Obstacle(
+            f"a TMA store clips only to {TMA_ALIGNMENT} bytes, and would overwrite the padding of {tensor.name}'s rows",
+            f"Make its width a multiple of {per_unit}",
+        )
     columns = int(tile.shape[1])
     if columns % per_unit or not facts.divides(per_unit, box.region[-1].min) or int(tile.shape[0]) % 8:
         return Obstacle(
