@@ -25,6 +25,7 @@ from tirlower.ir import ops
 from tirlower.ir.annotations import ROLE
 from tirlower.ir.nodes import constant, dtype_of, find, sequence, substitute, with_body
 from tirlower.ir.syncs import BARRIER, Sync
+from tirlower.passes.barrier_statements import THREAD_SYNC
 from tirlower.passes.registers import Register
 
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -64,9 +65,8 @@ def _refuse_if_impossible(construct: Node, point: Node, meeting: Meeting) -> Non
 
 def _refuse(construct: Node, meeting: Meeting, obstacle: str) -> NoReturn:
     raise ScheduleError(
-        f"No barrier can go where one is needed, for {meeting.purpose}: threads may disagree on {_describe(construct)}. "
-        f"{obstacle}. Move the shared accesses out of it, or, if all threads do agree, say so with "
-        "T.tvm_thread_invariant."
+        f"Not every thread would reach {meeting.purpose}: they may disagree on {_describe(construct)}. {obstacle}. "
+        "Move the shared accesses out of it, or, if all threads do agree, say so with T.tvm_thread_invariant."
     )
 
 
@@ -242,13 +242,13 @@ class _Splitter:
     def _until_all_are_done(
         self, node: Node, guard: ir.Expr | None, condition: ir.Expr, advance: list[tirx.Stmt]
     ) -> list[tirx.Stmt]:
-        active, anyone = Register("active", "bool"), Register("anyone_active", "bool")
+        active = Register("active", "bool")
         meeting = min(self._inside[node], key=lambda other: other.scope.cuts.bit_count())
         if meeting.scope.size is None:
-            ballot = ir.Call("tirx.cuda.syncthreads_or", [active.load().astype("int32")], ret_ty="int64")
-            count = Register("anyone_active", "int64")
+            anyone = Register("anyone_active", "int64")
+            result = ir.Call("tirx.cuda.syncthreads_or", [active.load().astype("int32")], ret_ty="int64")
             reason = f"keeps all threads in a loop until the last is done, since they may disagree on {_describe(node)}"
-            vote, anyone = Sync(BARRIER, reason, "ThreadSync").around(count.store(ballot)), count
+            vote = Sync(BARRIER, reason, THREAD_SYNC).around(anyone.store(result))
         elif meeting.scope == self._block.warp:
             anyone = Register("anyone_active", "uint32")
             vote = anyone.store(ops.Ballot(active.load()).expr())

@@ -124,7 +124,7 @@ def _waits_for_copies(node: Node) -> bool:
 def _next_handover(write: Node, reader: Node, barriers: set[Node]) -> Node:
     """The first point after `write`, outside its own loops, that is followed by a barrier or by `reader`."""
     around_reader = {reader, *reader.ancestors()}
-    node, following = write, write.arms[0] if write.arms else write.siblings[write.index + 1 :]
+    following = write.arms[0] if write.arms else write.siblings[write.index + 1 :]
     while True:
         for point in following:
             if point in barriers or point in around_reader:
@@ -132,8 +132,7 @@ def _next_handover(write: Node, reader: Node, barriers: set[Node]) -> Node:
         parent = following[-1].parent
         if parent is None or parent in around_reader:
             return following[-1]
-        node = parent
-        following = node.siblings[node.index + 1 :]
+        following = parent.siblings[parent.index + 1 :]
 
 
 def _channel_fences(program: Program, unfenced_at_release: dict[tirx.Buffer, Access]) -> dict[Node, Sync]:

@@ -14,9 +14,10 @@ the uniformity analysis can judge and ThreadSync can split.
 from tvm import tirx
 
 from tirlower.analysis.program import HAND_THREADED, has_jumps, jump_kind, needs_analysis
-from tirlower.ir.nodes import find, map_bodies, sequence, statements, with_body
+from tirlower.ir.nodes import constant, dtype_of, find, map_bodies, sequence, statements, with_body
 from tirlower.passes.registers import Register
 
+_MAX_IDLE_TRIPS = 16  # A longer `for` becomes a `while`, so that it can end early.
 _Loop = tuple[Register, Register]  # whether the thread still runs this trip, and whether it still runs the loop
 
 
@@ -74,11 +75,19 @@ def _lower_loop(loop: tirx.Stmt, loops: list[_Loop]) -> tirx.Stmt:
         return with_body(loop, _lower(loop.body, loops))
     running, looping = Register("running", "bool"), Register("looping", "bool")
     body = _lower(loop.body, [*loops, (running, looping)])
+    start = [running.allocate(), looping.allocate(), looping.store(True)]
+    if isinstance(loop, tirx.For) and 0 < (constant(loop.extent) or 0) <= _MAX_IDLE_TRIPS:
+        trip = sequence([running.store(looping.load()), tirx.IfThenElse(running.load(), body, None)])
+        return sequence([*start, with_body(loop, trip)])
     if isinstance(loop, tirx.While):
-        condition = tirx.if_then_else(looping.load(), loop.condition, tirx.const(False, "bool"))
-        lowered = tirx.While(condition, sequence([running.store(True), body]))
+        condition, top = loop.condition, []
     else:
-        lowered = with_body(
-            loop, sequence([running.store(looping.load()), tirx.IfThenElse(running.load(), body, None)])
-        )
-    return sequence([running.allocate(), looping.allocate(), looping.store(True), lowered])
+        index, end = (Register(name, dtype_of(loop.loop_var)) for name in (f"next_{loop.loop_var.name}", "end"))
+        start += [index.allocate(), end.allocate(), index.store(loop.min), end.store(index.load() + loop.extent)]
+        condition = index.load() < end.load()
+        top = [
+            tirx.Bind(loop.loop_var, index.load()),
+            index.store(index.load() + (1 if loop.step is None else loop.step)),
+        ]
+    condition = tirx.if_then_else(looping.load(), condition.astype("bool"), tirx.const(False, "bool"))
+    return sequence([*start, tirx.While(condition, sequence([*top, running.store(True), body]))])

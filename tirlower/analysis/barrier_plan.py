@@ -10,7 +10,7 @@ The hazards of step 2 are the reasons that users read.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tirlower.analysis import effects
 from tirlower.analysis.dataflow import Flow, Model, State
@@ -36,7 +36,8 @@ class Plan:
 
     barriers: dict[Node, Scope] = field(default_factory=dict)
     waits: dict[Node, dict[Completion, Hazard]] = field(default_factory=dict)
-    hazards: dict[Node, list[Hazard]] = field(default_factory=dict)
+    causes: dict[Node, Hazard] = field(default_factory=dict)  # what each barrier was first placed for
+    sole_hazards: dict[Node, list[Hazard]] = field(default_factory=dict)  # what it alone orders
 
 
 def plan_barriers(model: Model, prefer_named: bool) -> Plan:
@@ -44,7 +45,9 @@ def plan_barriers(model: Model, prefer_named: bool) -> Plan:
     placer.run()
     plan = _pruned(model, placer.plan)
     if rotations := _rotations(plan):
-        rotated = _pruned(model, Plan(plan.barriers | rotations, plan.waits), keep=frozenset(rotations))
+        barriers = plan.barriers | {end: plan.barriers[top] for end, top in rotations.items()}
+        causes = plan.causes | {end: plan.causes[top] for end, top in rotations.items()}
+        rotated = _pruned(model, replace(plan, barriers=barriers, causes=causes), keep=frozenset(rotations))
         if len(rotated.barriers) < len(plan.barriers):
             return rotated
     return plan
@@ -136,7 +139,7 @@ class _Placer(_PlannedFlow):
         span = 0
         for earlier, cuts in found:
             span |= cuts if self._last_seen[earlier.number] >= since else 0
-        self._add_barrier(self._within_branches(marks, span), span, self._last_seen[latest.number])
+        self._add_barrier(self._within_branches(marks, span), span, Hazard(latest, touch))
 
     def _within_branches(self, marks: list[_Mark], span: int) -> list[_Mark]:
         """A Hopper kernel's branches are mostly not taken, so there a barrier leaves one only if it must."""
@@ -151,15 +154,15 @@ class _Placer(_PlannedFlow):
         queue = hazard.earlier.access.completion
         if queue is Completion.MMA_WAIT:
             raise ScheduleError(
-                f"The {hazard.later.access} may happen while a wgmma is still reading {hazard.earlier.access.buffer.name}"
-                ". Give that tile more stages, or compute it outside the loop that multiplies it."
+                f"The {hazard.later.access} may happen while the {hazard.earlier.access} by a wgmma is in flight. "
+                "Give that tile more stages, or compute it outside the loop that multiplies it."
             )
         mark = next(mark for mark in marks if queue not in self.plan.waits.get(mark.point, ()))
         self.plan.waits.setdefault(mark.point, {})[queue] = hazard
         raise _GoBack(mark)
 
-    def _add_barrier(self, marks: list[_Mark], span: int, seen: int) -> None:
-        barriers = self.plan.barriers
+    def _add_barrier(self, marks: list[_Mark], span: int, hazard: Hazard) -> None:
+        barriers, seen = self.plan.barriers, self._last_seen[hazard.earlier.number]
         # A narrower barrier that already stands between the two is widened, rather than joined by a second.
         previous = marks[0].previous_barrier
         for mark in [previous, *marks] if previous and previous.time > seen else marks:
@@ -169,6 +172,7 @@ class _Placer(_PlannedFlow):
             covered = 0 if present is None else self.model.program.block.thread.cuts & ~present.cuts
             reach = mark.point.threads & mark.point.threads << 1
             barriers[mark.point] = self.model.scopes.choose(mark.point, span | (covered & reach), self._prefer_named)
+            self.plan.causes[mark.point] = hazard
             raise _GoBack(mark)
         raise AssertionError("a barrier just before an access failed to order it")
 
@@ -205,7 +209,7 @@ def _witnessed(model: Model, plan: Plan) -> Plan | None:
         flow.run()
     except _Unordered:
         return None
-    return Plan(plan.barriers, plan.waits, {point: list(flow.hazards[point].values()) for point in plan.barriers})
+    return replace(plan, sole_hazards={point: list(flow.hazards[point].values()) for point in plan.barriers})
 
 
 def _pruned(model: Model, plan: Plan, keep: frozenset[Node] = frozenset()) -> Plan:
@@ -214,14 +218,14 @@ def _pruned(model: Model, plan: Plan, keep: frozenset[Node] = frozenset()) -> Pl
     assert checked is not None, "the barriers that were placed leave a hazard"
     batch = len(plan.barriers)
     for _ in range(_MAX_TRIALS):
-        needless = [point for point in checked.barriers if not checked.hazards[point]]
+        needless = [point for point in checked.barriers if not checked.sole_hazards[point]]
         if not needless:
             break
         needless.sort(key=lambda point: (point in keep, -sum(node.is_loop for node in point.ancestors()), point.order))
         # Two barriers may each be needless because of the other, so a batch can fail. A single one cannot.
         dropped = set(([point for point in needless if point not in keep] or needless)[:batch])
         fewer = {point: scope for point, scope in checked.barriers.items() if point not in dropped}
-        if (trial := _witnessed(model, Plan(fewer, plan.waits))) is not None:
+        if (trial := _witnessed(model, replace(plan, barriers=fewer))) is not None:
             checked = trial
         elif len(dropped) == 1:
             break
@@ -230,11 +234,11 @@ def _pruned(model: Model, plan: Plan, keep: frozenset[Node] = frozenset()) -> Pl
     return checked
 
 
-def _rotations(plan: Plan) -> dict[Node, Scope]:
-    """For each loop whose first barrier serves only its back edge, the same barrier at the end of the body."""
-    rotations = {}
-    for point, scope in plan.barriers.items():
-        in_loop = point.parent is not None and point.parent.is_loop
-        if in_loop and not any(node.matters for node in point.siblings[: point.index]):
-            rotations[point.siblings[-1]] = scope
-    return {point: scope for point, scope in rotations.items() if point not in plan.barriers}
+def _rotations(plan: Plan) -> dict[Node, Node]:
+    """The end of each loop whose body starts with a barrier, and that barrier's point."""
+    return {
+        point.siblings[-1]: point
+        for point in plan.barriers
+        if point.parent is not None and point.parent.is_loop and point.siblings[-1] not in plan.barriers
+        if not any(node.matters for node in point.siblings[: point.index])
+    }

@@ -1,5 +1,7 @@
 """Who takes part in each barrier that a kernel has, and which groups of threads a new one could cover."""
 
+from itertools import pairwise
+
 from tirlower.analysis import effects
 from tirlower.analysis.program import Node, Program
 from tirlower.analysis.threads import Scope, members
@@ -50,7 +52,7 @@ class BarrierScopes:
             return block.groups(barrier.threads)  # It is divergent, and will be refused.
         cuts = block.edges(node.threads) | (node.barrier_id.cuts & node.threads)
         bounds = [0, *members(cuts), block.count]
-        runs = [(first, end) for first, end in zip(bounds, bounds[1:], strict=False) if node.threads >> first & 1]
+        runs = [(first, end) for first, end in pairwise(bounds) if node.threads >> first & 1]
         return Scope(cuts, barrier.threads) if all(end - first == barrier.threads for first, end in runs) else None
 
 

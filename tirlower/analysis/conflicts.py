@@ -72,6 +72,8 @@ class Conflicts:
         if earlier.node.hand_threaded is not None and earlier.node.hand_threaded is later.node.hand_threaded:
             return None
         span = earlier.footprint.span(later.footprint)
+        if span and later.access.buffer.scope() == "warp":
+            return span & ~self._warp_cuts
         if span and earlier.access.threads > 1 and later.access.threads > 1 and not earlier.access.writes:
             return (
                 span & self._warp_cuts

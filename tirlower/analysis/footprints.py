@@ -47,7 +47,7 @@ class Footprint:
         return lowest.repeat(self.granule // granule)[kept], highest.repeat(self.granule // granule)[kept]
 
     def span(self, other: "Footprint") -> int | None:
-        """The cuts between threads that meet on a byte of both: 0 if each byte is one thread's, None if there is none."""
+        """The cuts between threads that meet on a byte: 0 if each common byte is one thread's, None if none is."""
         start, end = max(self.start, other.start), min(self.end, other.end)
         if start >= end:
             return None
@@ -105,6 +105,7 @@ class Footprints:
         self._terms, self._block = program.terms, program.block
         self._shapes: dict[Any, Footprint | None] = {}
         self.places: dict[tirx.Buffer, Place] = {}
+        self._anywhere = program.terms.unknown()
         self._free = 0
         for buffer, (allocation, offset) in storages(program.body).items():
             whole = self.place(allocation)
@@ -128,7 +129,7 @@ class Footprints:
     def of(self, use: Use, threads: int, guards: tuple[Guard, ...], bound: Mapping[Term, Trips]) -> Footprint | None:
         """What `threads` may touch under `guards`, over all values of the counters that are not `bound`."""
         terms, access, place = self._terms, use.access, self.place(use.access.buffer)
-        offset = use.offset if use.offset is not None and place.is_fixed else terms.apply("invariant", _ANYWHERE)
+        offset = use.offset if use.offset is not None and place.is_fixed else self._anywhere
         if place.copy_threads:
             copies = self._block.ids // place.copy_threads
             offset = terms.apply("add", offset, terms.table(copies * ((place.end - place.start) // (copies[-1] + 1))))
@@ -162,9 +163,6 @@ class Footprints:
         addresses, ids, active = np.broadcast_arrays(addresses, self._block.ids.astype(np.int16), active)
         low = ids[active] // together * together
         return addresses[active], low, np.minimum(low + (together - 1), count - 1), modulus
-
-
-_ANYWHERE = Term("unknown")
 
 
 def _size(buffer: tirx.Buffer) -> int:

@@ -187,16 +187,20 @@ class Program:
                 scalars.execute(stmt.body if isinstance(stmt, tirx.AttrStmt) else stmt)
 
     def _interpret_loop(self, node: Node) -> None:
-        scalars, terms, loop = self._scalars, self.terms, node.stmt
+        scalars, terms = self._scalars, self.terms
+        loop: Any = node.stmt
         node.counter = terms.counter(None)
         jumps = has_jumps(loop)
-        first = scalars.term(loop.min) if isinstance(loop, tirx.For) else None
+        bounds = [scalars.term(loop.min), scalars.term(loop.extent)] if isinstance(loop, tirx.For) else []
         carried = scalars.enter_loop(loop, node.counter, jumps)
-        if first is None:
+        if not bounds:
             node.condition = scalars.term(loop.condition)
         else:
+            first, extent = bounds
+            if (later := scalars.term(loop.extent)) is not extent and find(loop.extent, ir.TensorLoad):
+                extent = terms.unknown([extent, later])  # CUDA reads it again before each trip.
             step = terms.constant(1) if loop.step is None else scalars.term(loop.step)
-            extent, progress = scalars.term(loop.extent), terms.apply("mul", node.counter, step)
+            progress = terms.apply("mul", node.counter, step)
             node.condition = terms.apply("lt", progress, extent)
             scalars.bound[loop.loop_var] = terms.apply("add", progress, first)
             extents, modulus = Evaluator(self.block.count, {}, _SMALL).value(extent)
@@ -231,7 +235,7 @@ class Program:
 
 
 def jump_kind(stmt: Any) -> str | None:
-    """ "break", "continue" or "return", if the statement is one."""
+    """The keyword of a statement that is a break, a continue or a return."""
     if isinstance(stmt, tirx.Break | tirx.Continue | tirx.Return):
         return type(stmt).__name__.lower()
     calls = {"tirx.break_loop": "break", "tirx.continue_loop": "continue", "tirx.thread_return": "return"}

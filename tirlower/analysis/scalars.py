@@ -13,7 +13,7 @@ from typing import Any
 from tvm import DataType, ir, tirx
 
 from tirlower.analysis.effects import VOTING_BARRIERS
-from tirlower.analysis.pointers import operands
+from tirlower.analysis.pointers import ADDRESS_OPS, operands
 from tirlower.analysis.terms import Term, Terms
 from tirlower.analysis.threads import ThreadBlock
 from tirlower.hardware import WARP_THREADS
@@ -53,6 +53,8 @@ def is_pure(call: ir.Call) -> bool:
     name = callee(call) or "tirx.call_"
     if name.startswith(("tirx.cuda.", "tirx.ptx", "tirx.call_", "tirx.tvm_warp")):
         return False
+    if name in ADDRESS_OPS:
+        return True
     effect = call.op.get_attr("TCallEffectKind")
     return effect is not None and int(effect) <= tirx.CallEffectKind.Pure.value
 
@@ -64,7 +66,9 @@ class Scalars:
         self.block, self.terms = block, terms
         self.bound: dict[tirx.Var, Term] = {}
         self.registers: Registers = {}
-        self._lets = {let.var: let.value for let in find(body, tirx.Let)}
+        self._lets: dict[tirx.Var, list[ir.Expr]] = defaultdict(list)
+        for let in dict.fromkeys(find(body, tirx.Let)):
+            self._lets[let.var].append(let.value)
         self._owner = _register_owners(body)
         self._followed = self._dependences(body, wanted)
         self._indexed = self._variably_indexed(body)
@@ -90,6 +94,8 @@ class Scalars:
         """Take account of a leaf statement."""
         if isinstance(stmt, tirx.Bind) and stmt.var in self._followed:
             self.bound[stmt.var] = self.term(stmt.value)
+        elif isinstance(stmt, tirx.DeclBuffer) and stmt.buffer in self._followed:
+            self.bound[stmt.buffer] = self.term(stmt.data)  # A view may start at a different place in each thread.
         elif isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in self._followed:
             self.registers = {cell: term for cell, term in self.registers.items() if not cell[0].same_as(stmt.buffer)}
         elif isinstance(stmt, tirx.BufferStore) and (cell := self._cell(stmt.buffer, stmt.indices)):
@@ -135,7 +141,7 @@ class Scalars:
 
     def _variable(self, var: tirx.Var) -> Term:
         if var in self._lets:
-            return self.term(self._lets[var])
+            return self.term(self._lets[var][0]) if len(self._lets[var]) == 1 else self._divergent()
         if var not in self.bound:
             if var not in self.block.axes:
                 self.bound[var] = self.terms.unknown()  # a parameter or a block index
@@ -173,10 +179,11 @@ class Scalars:
             return terms.unknown(cuts=self.block.warp.cuts)
         if name == "tirx.tvm_warp_shuffle" and (width := constant(call.args[3])):
             return terms.unknown([self.term(call.args[2])], self.block.groups(width).cuts)
+        if name == "tirx.address_of" and isinstance(pointee(call), ir.TensorLoad):
+            return terms.unknown(map(self.term, [pointee(call).source, *pointee(call).indices]))
         if not is_pure(call):
             return self._divergent()
-        args = pointee(call).indices if name == "tirx.address_of" and hasattr(pointee(call), "indices") else call.args
-        return terms.unknown([self.term(arg) for arg in args if not isinstance(arg, ir.StringImm)])
+        return terms.unknown([self.term(arg) for arg in call.args if not isinstance(arg, ir.StringImm)])
 
     def _arithmetic(self, expr: Any, kind: str, args: list[Term]) -> Term:
         terms = self.terms
@@ -229,9 +236,11 @@ class Scalars:
 
     def _dependences(self, body: tirx.Stmt, wanted: Iterable[Any]) -> set[tirx.Var]:
         sources: dict[tirx.Var, list[Any]] = defaultdict(list)
-        for stmt in find(body, (tirx.Bind, tirx.BufferStore)):
+        for stmt in find(body, (tirx.Bind, tirx.BufferStore, tirx.DeclBuffer)):
             if isinstance(stmt, tirx.Bind):
                 sources[stmt.var].append(stmt.value)
+            elif isinstance(stmt, tirx.DeclBuffer):
+                sources[stmt.buffer].append(stmt.data)
             elif stmt.buffer in self._owner:
                 sources[self._owner[stmt.buffer]].append(stmt)
         followed: set[tirx.Var] = set()

@@ -69,6 +69,9 @@ class Trace:
         for number, touch in enumerate(self.touches):
             touch.number = number
 
+    def walk(self) -> Iterator[Step]:
+        return _walk(self.steps)
+
     def _expand(self, nodes: list[Node], context: _Context) -> list[Step]:
         if not context.threads:
             return []
@@ -159,8 +162,12 @@ def _threads_meet(steps: list[Step]) -> bool:
     return bool(written and union(written).span(union([touch.footprint for touch in touches])))
 
 
-def _touches(steps: list[Step]) -> Iterator[Touch]:
+def _walk(steps: list[Step]) -> Iterator[Step]:
     for step in steps:
-        yield from step.touches
+        yield step
         for arm in step.arms:
-            yield from _touches(arm)
+            yield from _walk(arm)
+
+
+def _touches(steps: list[Step]) -> Iterator[Touch]:
+    return (touch for step in _walk(steps) for touch in step.touches)

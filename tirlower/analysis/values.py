@@ -30,6 +30,7 @@ class Trips(NamedTuple):
 
 
 ANYTHING = Value(np.int64(0), 1)
+_MAX_MODULUS = 1 << 48
 
 
 class Evaluator:
@@ -93,7 +94,8 @@ class Evaluator:
         if op == "mul":
             a, b = args
             parts = a.modulus * b.modulus, a.modulus * _divisor(b.listed), b.modulus * _divisor(a.listed)
-            return Value(a.listed * b.listed, math.gcd(*parts))
+            modulus = math.gcd(*parts)
+            return Value(a.listed * b.listed, modulus) if modulus < _MAX_MODULUS else ANYTHING
         if op == "select":
             test, chosen, otherwise = args
             choice = self._axis(2) if test.modulus else test.listed
