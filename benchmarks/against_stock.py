@@ -25,11 +25,11 @@ from tvm.s_tir import dlight
 
 import tirlower
 from benchmarks.timing import measure
-from tests.simulator.mutation import synchronisations
 from tirlower.ir.launches import is_kernel
 from tirlower.ir.nodes import element_bytes, find, is_shared
 from tirlower.simulator import simulate
 from tirlower.simulator.api import lower_with_tvm
+from tirlower.testing.mutation import synchronisations
 
 _CASES = Path(__file__).parent.parent / "tests" / "cases"
 _TOLERANCE = 2e-3

@@ -20,11 +20,13 @@ from tvm import ir, sym, tirx
 
 from tirlower.analysis.liveness import Lifetime, lifetimes
 from tirlower.analysis.packing import Block, extent, pack, round_up
+from tirlower.analysis.program import HAND_THREADED
 from tirlower.errors import ScheduleError
 from tirlower.hardware import SHARED_MEMORY_BYTES
 from tirlower.ir.arena import ARENA, DYNAMIC_SIZE, SharedBuffer, SharedMemory, view, with_shared_memory
 from tirlower.ir.launches import LAUNCH_PARAMS, is_kernel, launched_kernel
 from tirlower.ir.nodes import constant, element_bytes, find, is_shared, rewrite, sequence, substitute, variables
+from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.passes.base import Fact, LoweringPass
 
 _STATIC_LIMIT = 48 * 1024  # the most that CUDA lets a kernel declare statically
@@ -99,9 +101,25 @@ def _merge(kernel: tirx.PrimFunc, name: str, overlay: bool) -> tuple[tirx.PrimFu
     body = rewrite(kernel.body, tirx.AllocBuffer, lambda stmt: tirx.Evaluate(0) if stmt.buffer in sizes else stmt)
     views = [view(buffer, arena, offsets[buffer]) for buffer in sizes]
     merged = with_shared_memory(kernel.with_body(sequence([tirx.AllocBuffer(arena), *views, body])), memory)
+    merged = with_remarks(merged, _lost_volatility(allocations, kernel))
     if static:
         return merged, None
     return merged.with_attr(LAUNCH_PARAMS, [*kernel.attrs[LAUNCH_PARAMS], DYNAMIC_SIZE]), arena.shape[0]
+
+
+def _lost_volatility(allocations: list[tirx.AllocBuffer], kernel: tirx.PrimFunc) -> list[Remark]:
+    """A view cannot be volatile. That matters only where ThreadSync is not allowed to order the accesses instead."""
+    by_hand = variables([attr for attr in find(kernel.body, tirx.AttrStmt) if attr.attr_key == HAND_THREADED])
+    return [
+        Remark(
+            "MergeSharedMemoryAllocations",
+            f"{stmt.buffer.name} is no longer volatile",
+            "it is now a view of the arena",
+            "Put a barrier between the threads that share it, or remove hand_threaded",
+        )
+        for stmt in allocations
+        if stmt.buffer in by_hand and stmt.annotations.get("tirx.volatile")
+    ]
 
 
 def _conflicts(blocks: dict[tirx.Buffer, Block], lives: dict[tirx.Buffer, Lifetime], overlay: bool) -> nx.Graph:

@@ -4,6 +4,8 @@ TVM's pass also fixes the launch's size of dynamic shared memory, and aborts on 
 shown the buffers; MergeSharedMemoryAllocations sets the size afterwards.
 """
 
+from collections import Counter
+
 import tvm
 from tvm import ir, tirx
 
@@ -64,31 +66,33 @@ def _mark_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _allocate_inside_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Move each shared buffer that is declared on the host into the kernel that uses it."""
+    """Move each shared or local buffer that the host declares for a kernel into it. A launch cannot pass either."""
     if is_kernel(func):
         return func
-    waiting: list[tirx.Stmt] = []
+
+    def take_out_kernels(stmt: tirx.Stmt) -> tirx.Stmt:
+        return tirx.Evaluate(0) if _starts_kernel(stmt) else map_bodies(stmt, take_out_kernels)
+
+    host = take_out_kernels(func.body)
+    owners = {buffer: owner for buffer, (owner, _) in storages(host).items()}
+    local = [stmt.buffer for stmt in find(host, tirx.AllocBuffer) if stmt.buffer.scope() == "local"]
+    mentions = Counter(find(host, tirx.Var))
+    owners |= {buffer: buffer for buffer in local if mentions[buffer] == 1}
+    if not owners:
+        return func
+    declarations = [stmt for stmt in find(host, (tirx.AllocBuffer, tirx.DeclBuffer)) if stmt.buffer in owners]
     taken: set[tirx.Buffer] = set()
-    owners = {buffer: owner for buffer, (owner, _) in storages(func.body).items()}
 
     def move(stmt: tirx.Stmt) -> tirx.Stmt:
-        if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer) and is_shared(stmt.buffer) and stmt.buffer in owners:
-            waiting.append(stmt)
-            return tirx.Evaluate(0)
         if not _starts_kernel(stmt):
-            return map_bodies(stmt, move)
-        if not waiting:
-            return stmt
+            return tirx.Evaluate(0) if stmt in declarations else map_bodies(stmt, move)
         used = {owners[var] for var in variables(stmt) if var in owners}
-        mine = [declaration for declaration in waiting if owners[declaration.buffer] in used]
-        for declaration in mine:
-            if declaration.buffer in taken:
-                raise ScheduleError(
-                    f"Two kernels use the shared buffer {declaration.buffer.name}, but shared memory does not outlive "
-                    "a launch. Compute it inside each kernel, or keep it in global memory."
-                )
-            taken.add(declaration.buffer)
-        return with_body(stmt, sequence([*mine, stmt.body]))
+        for buffer in filter(is_shared, used & taken):
+            raise ScheduleError(
+                f"Two kernels use the shared buffer {buffer.name}, but it does not outlive a launch. "
+                "Compute it inside each kernel, or keep it in global memory."
+            )
+        taken.update(used)
+        return with_body(stmt, sequence([*(d for d in declarations if owners[d.buffer] in used), stmt.body]))
 
-    body = move(func.body)
-    return func.with_body(body) if taken else func
+    return func.with_body(move(func.body))

@@ -84,7 +84,12 @@ def middle_passes() -> list[LoweringPass]:
     allocates: dict[str, Any] = {"needs": flat, "invalidates": reshapes["invalidates"] | {Fact.MERGED}}
     return [
         WidenIndices(),
-        _entry(loops.FlattenBuffer, needs=frozenset({Fact.BLOCKS_REMOVED}), gives=flat),
+        _entry(
+            loops.FlattenBuffer,
+            needs=frozenset({Fact.BLOCKS_REMOVED}),
+            gives=flat,
+            invalidates=frozenset({Fact.TILE_OPS}),
+        ),
         _entry(loops.BF16ComputeLegalize),
         StockPass("NarrowDataType", lambda: loops.NarrowDataType(32), needs=flat),
         _entry(blocks.LoopPartition, optimiser=True),

@@ -6,13 +6,13 @@ from tvm.script import tirx as T
 import tirlower
 from tests.cases.hazards import abc_reuse_dyn, abc_reuse_static, static_and_dyn_mixed, two_kernels_one_function
 from tests.passes.memory_helpers import full_arena, kernels, merge, sized_at_launch
-from tests.simulator.mutation import synchronisations, without
 from tirlower.hardware import SHARED_MEMORY_BYTES
 from tirlower.ir.arena import DYNAMIC_SIZE, shared_memory
 from tirlower.ir.launches import launched_kernel
 from tirlower.ir.nodes import find, is_shared
 from tirlower.passes import MergeSharedMemoryAllocations
 from tirlower.simulator import simulate
+from tirlower.testing.mutation import synchronisations, without
 
 
 def launch_sizes(mod):
@@ -99,3 +99,16 @@ def test_a_size_that_changes_without_bound_is_refused():
 
     with pytest.raises(tirlower.ScheduleError, match=r"shared buffer P.*constant shape"):
         merge(main)
+
+
+def test_hand_threaded_code_is_told_that_a_buffer_is_no_longer_volatile():
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((32,), "int32")):
+        tx = T.launch_thread("threadIdx.x", 32)
+        P = T.alloc_buffer((32,), "int32", scope="shared", annotations={"tirx.volatile": True})
+        with T.attr(0, "hand_threaded", 0):
+            P[tx] = tx
+            X[tx] = P[31 - tx]
+
+    with pytest.warns(tirlower.TirlowerWarning, match="P is no longer volatile"):
+        tirlower.lower(main)

@@ -9,7 +9,6 @@ from tvm.script import tirx as T
 
 import tirlower
 from tests.passes.memory_helpers import kernels, run
-from tests.simulator.mutation import synchronisations, without
 from tirlower import schedules
 from tirlower.ir import ops
 from tirlower.ir.nodes import find, statements
@@ -17,6 +16,7 @@ from tirlower.ir.operation import Operation
 from tirlower.ir.syncs import STORE_WAIT, syncs_in
 from tirlower.passes import MergeSharedMemoryAllocations, PipelineTmaStores, SplitHostDevice
 from tirlower.simulator import simulate
+from tirlower.testing.mutation import synchronisations, without
 
 BF16 = ml_dtypes.bfloat16
 

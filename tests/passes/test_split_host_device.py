@@ -1,13 +1,16 @@
+import numpy as np
 import pytest
-from tvm import tirx
+from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
+import tirlower
 from tests.cases.hazards import abc_reuse_dyn
-from tests.passes.memory_helpers import flatten, kernels, run
+from tests.passes.memory_helpers import TARGET, flatten, kernels, run
 from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import TILED
 from tirlower.ir.nodes import find, is_shared
 from tirlower.passes import SplitHostDevice
+from tirlower.simulator import simulate
 
 
 def shared_buffers(func):
@@ -46,3 +49,12 @@ def test_what_the_host_says_of_a_kernel_moves_into_it():
 def test_a_shared_buffer_cannot_pass_between_kernels():
     with pytest.raises(ScheduleError, match="Two kernels use the shared buffer P"):
         run(two_kernels(True), [SplitHostDevice()])
+
+
+def test_scalars_that_the_host_declares_for_a_kernel_become_its_registers():
+    x = te.placeholder((2, 20), "float32", "X")
+    with TARGET:
+        scan = te.create_prim_func([x, topi.gpu.cumsum(x, axis=1)])
+    values = np.arange(40, dtype="float32").reshape(2, 20)
+    simulate(tirlower.lower(scan), values, sums := np.zeros_like(values))
+    np.testing.assert_array_equal(sums, values.cumsum(axis=1))

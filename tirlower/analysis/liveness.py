@@ -12,18 +12,18 @@ run at the same time, so buffers of different roles always meet. A lifetime has 
 used twice keeps its bytes in between.
 """
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
 from tirlower.analysis import effects
 from tirlower.analysis.effects import Commit, Completion, Wait
 from tirlower.analysis.pointers import pointer_aliases
+from tirlower.analysis.program import Node, Program, jump_kind
 from tirlower.ir.annotations import ROLE
 from tirlower.ir.arena import storages
-from tirlower.ir.nodes import callee, find, variables
-
-_JUMPS = ("tirx.break_loop", "tirx.continue_loop", "tirx.thread_return", "tirx.ret")
+from tirlower.ir.nodes import find, variables
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class Lifetime:
 def lifetimes(kernel: tirx.PrimFunc) -> dict[tirx.Buffer, Lifetime]:
     """The lifetime of each shared allocation. A view counts as its allocation."""
     scan = _Scan(kernel.body)
-    scan.statement(kernel.body)
     end = max(scan.step - 1, 0)
     for flight in scan.in_flight:
         flight.use.last = end
     found = {}
-    for buffer, uses in scan.uses.items():
+    for buffer, loops in scan.allocated_in.items():
+        uses = scan.uses[buffer]
         roles = {use.role for use in uses}
-        if buffer in scan.permanent or len(roles) > 1 or (uses and scan.exits_early):
+        if buffer in scan.permanent or len(roles) > 1 or scan.exits_early:
             found[buffer] = Lifetime(0, end)
         elif not uses:
             found[buffer] = Lifetime(0, 0)
         else:
-            _carry_round_loops(uses, scan.allocated_in[buffer], scan.loops)
+            _carry_round_loops(uses, loops, scan.loops)
             found[buffer] = Lifetime(min(use.first for use in uses), max(use.last for use in uses), roles.pop())
     return found
 
@@ -81,6 +81,7 @@ class _Flight:
 
     use: _Use
     queue: Completion
+    jumps: int  # how many came before it; a later one may skip its wait
     groups_closed: int = 0  # since it was issued, at the least; the first is its own
 
 
@@ -101,154 +102,124 @@ def _carry_round_loops(uses: list[_Use], allocated_in: frozenset[_Loop], loops: 
                 use.cover(loop.first, loop.last)
 
 
-@dataclass
 class _Scan:
-    body: tirx.Stmt
-    step: int = 0
-    uses: dict[tirx.Buffer, list[_Use]] = field(default_factory=dict)
-    allocated_in: dict[tirx.Buffer, frozenset[_Loop]] = field(default_factory=dict)
-    loops: list[_Loop] = field(default_factory=list)
-    in_flight: list[_Flight] = field(default_factory=list)
-    exits_early: bool = False
+    """One walk through a kernel, which notes each use of each allocation."""
 
-    def __post_init__(self) -> None:
-        self._owners = {buffer: owner for buffer, (owner, _) in storages(self.body).items()}
-        self._aliases = pointer_aliases(self.body)
-        held = [place.buffer for places in self._aliases.values() for place in places]
+    def __init__(self, body: tirx.Stmt) -> None:
+        self._owners = {buffer: owner for buffer, (owner, _) in storages(body).items()}
+        held = [place.buffer for places in pointer_aliases(body).values() for place in places]
         self.permanent = {self._owners[buffer] for buffer in held if buffer in self._owners}
+        self.step = 0
+        self.uses: dict[tirx.Buffer, list[_Use]] = defaultdict(list)
+        self.allocated_in: dict[tirx.Buffer, frozenset[_Loop]] = {}
+        self.loops: list[_Loop] = []
+        self.in_flight: list[_Flight] = []
+        self.exits_early = False
         self._all_uses: list[_Use] = []
         self._role: str | None = None
         self._open_loops: frozenset[_Loop] = frozenset()
         self._guards_vary_in: frozenset[_Loop] = frozenset()
         self._variable_varies_in: dict[tirx.Var, frozenset[_Loop]] = {}
-        self._hand_threaded = False
         self._jumps = 0
-        self._by_thread: set[tirx.Var] = set()
+        self._block(Program(body).top)
 
-    def statement(self, stmt: tirx.Stmt) -> None:
-        if isinstance(stmt, tirx.SeqStmt):
-            for child in stmt.seq:
-                self.statement(child)
-        elif isinstance(stmt, tirx.AttrStmt):
-            self._attribute(stmt)
-        elif isinstance(stmt, tirx.For | tirx.While | tirx.IfThenElse):
-            self._control(stmt)
-        elif isinstance(stmt, tirx.AllocBuffer):
-            if stmt.buffer in self._owners:
-                self.uses[stmt.buffer], self.allocated_in[stmt.buffer] = [], self._open_loops
-        elif not isinstance(stmt, tirx.DeclBuffer):
-            self._leaf(stmt)
+    def _block(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.arms:
+                (self._attribute if isinstance(node.stmt, tirx.AttrStmt) else self._control)(node)
+            elif isinstance(node.stmt, tirx.AllocBuffer):
+                if node.stmt.buffer in self._owners:
+                    self.allocated_in[node.stmt.buffer] = self._open_loops
+            elif node.stmt is not None:
+                self._leaf(node)
 
-    def _attribute(self, stmt: tirx.AttrStmt) -> None:
-        role, hand_threaded = self._role, self._hand_threaded
-        if stmt.attr_key == ROLE:
-            self._role = str(stmt.node)
-        if stmt.attr_key == "thread_extent" and stmt.node.thread_tag.startswith("threadIdx"):
-            self._by_thread.add(stmt.node.var)
-        self._hand_threaded |= stmt.attr_key == "hand_threaded"
-        wait, commit = effects.region_ordering(stmt)
+    def _attribute(self, node: Node) -> None:
+        outer_role = self._role
+        if node.stmt is not None and node.stmt.attr_key == ROLE:
+            self._role = str(node.stmt.node)
+        wait, commit = effects.region_ordering(node.stmt)
         self._order(wait)
-        self.statement(stmt.body)
+        self._block(node.arms[0])
         self._order(commit)
-        self._role, self._hand_threaded = role, hand_threaded
+        self._role = outer_role
 
-    def _control(self, stmt: tirx.Stmt) -> None:
+    def _control(self, node: Node) -> None:
         first, start, jumps = self.step, len(self._all_uses), self._jumps
         open_loops, guards, before = self._open_loops, self._guards_vary_in, self.in_flight
-        head = effects.expressions(stmt)
-        loop = None if isinstance(stmt, tirx.IfThenElse) else _Loop(first)
-        self._guards_vary_in |= self._varies_in(head)
+        self._guards_vary_in |= self._varies_in(effects.expressions(node.stmt))
+        loop = _Loop(first) if node.is_loop else None
         if loop is not None:
             self._open_loops |= {loop}
-        if isinstance(stmt, tirx.For):
-            self._variable_varies_in[stmt.loop_var] = self._open_loops - open_loops
-        head_uses = self._record(stmt)
+            if isinstance(node.stmt, tirx.For):
+                self._variable_varies_in[node.stmt.loop_var] = frozenset({loop})
+        covering = self._record(node)
 
-        # The body may be skipped, so only what it issues itself is surely covered by its waits.
+        # An arm may be skipped, so its waits surely cover only what it issues itself.
         issued: list[_Flight] = []
-        for arm in (stmt.then_case, stmt.else_case) if loop is None else (stmt.body,):
-            if arm is not None:
-                self.in_flight = []
-                self.statement(arm)
-                issued += self.in_flight
-        last = self.step - 1
+        for arm in node.arms:
+            self.in_flight = []
+            self._block(arm)
+            issued += self.in_flight
         self.in_flight, self._open_loops, self._guards_vary_in = before + issued, open_loops, guards
 
-        covering = head_uses + ([flight.use for flight in issued] if loop is not None else [])
-        if self._jumps > jumps or self._diverges(head):
+        if loop is not None:
+            loop.last = self.step - 1
+            self.loops.append(loop)
+            covering += [flight.use for flight in issued]
+        diverges = node.condition is not None and node.condition.cuts & node.threads & node.threads << 1
+        if diverges or self._jumps > jumps:
             # The branch that hands out a role is the one divergence that has barriers of its own.
             covering += [use for use in self._all_uses[start:] if use.role == self._role]
         for use in covering:
-            use.cover(first, last)
-        if loop is not None:
-            loop.last = last
-            self.loops.append(loop)
+            use.cover(first, self.step - 1)
 
-    def _leaf(self, stmt: tirx.Stmt) -> None:
-        jump = callee(stmt.value) if isinstance(stmt, tirx.Evaluate) else None
-        if isinstance(stmt, tirx.Break | tirx.Continue | tirx.Return) or jump in _JUMPS:
+    def _leaf(self, node: Node) -> None:
+        if jump := jump_kind(node.stmt):
             self._jumps += 1
-            self.exits_early |= isinstance(stmt, tirx.Return) or jump in _JUMPS[2:]
-            # It may jump past a wait.
-            self.permanent |= {
-                buffer for buffer, uses in self.uses.items() if any(f.use in uses for f in self.in_flight)
-            }
-        if isinstance(stmt, tirx.Bind):
-            self._variable_varies_in[stmt.var] = self._varies_in([stmt.value])
-            if self._diverges([stmt.value]):
-                self._by_thread.add(stmt.var)
-        self._record(stmt)
-        self._order(effects.ordering(stmt))
+            self.exits_early |= jump == "return"
+        if isinstance(node.stmt, tirx.Bind):
+            self._variable_varies_in[node.stmt.var] = self._varies_in([node.stmt.value])
+        self._record(node)
+        self._order(node.ordering)
 
-    def _record(self, stmt: tirx.Stmt) -> list[_Use]:
+    def _record(self, node: Node) -> list[_Use]:
         """Note what the statement itself uses, as one step."""
-        mentioned = variables(effects.expressions(stmt)) | (
-            {stmt.buffer} if isinstance(stmt, tirx.BufferStore) else set()
-        )
-        unexplained = mentioned & self._owners.keys()
-        if not unexplained:
-            return []
+        made = [access for access in (*node.accesses, *node.channel_accesses) if access.buffer in self._owners]
+        if isinstance(node.ordering, effects.Channel):
+            self.permanent |= {self._owners[tile] for tile in effects.channel_tiles(node.ordering)}
         start = len(self._all_uses)
-        for access in effects.accesses(stmt, self._aliases):
-            if access.buffer not in self._owners:
-                continue
-            unexplained.discard(access.buffer)
-            plain = isinstance(stmt, tirx.BufferStore) and not access.reads
-            varies = self._guards_vary_in | self._varies_in(list(stmt.indices)) if plain else self._open_loops
+        for access in made:
+            owner, varies = self._owners[access.buffer], self._open_loops
+            if isinstance(node.stmt, tirx.BufferStore) and not access.reads:
+                varies = self._guards_vary_in | self._varies_in(list(node.stmt.indices))
             use = _Use(self.step, self.step, self._role, self._open_loops, access.reads, varies)
-            self.uses[self._owners[access.buffer]].append(use)
+            self.uses[owner].append(use)
             self._all_uses.append(use)
             # A call that we do not know may keep the address, or go on using it after it returns.
             foreign = access.offset is None and access.reads and access.writes
-            if foreign or self._hand_threaded or access.completion is Completion.CHANNEL:
-                self.permanent.add(self._owners[access.buffer])
+            if foreign or node.hand_threaded or access.completion is Completion.CHANNEL:
+                self.permanent.add(owner)
             elif access.completion is not Completion.AT_ONCE:
-                self.in_flight = [*self.in_flight, _Flight(use, access.completion)]
-        self.permanent |= {self._owners[buffer] for buffer in unexplained}  # a channel's tiles, among others
-        self.step += 1
+                self.in_flight = [*self.in_flight, _Flight(use, access.completion, self._jumps)]
+        self.step += bool(made)
         return self._all_uses[start:]
 
-    def _order(self, event: object) -> None:
-        if isinstance(event, Commit):
-            self.in_flight = [
-                _Flight(flight.use, flight.queue, flight.groups_closed + (flight.queue is event.queue))
-                for flight in self.in_flight
-            ]
-        elif isinstance(event, Wait):
-            needed = 0 if event.pending is None else event.pending + 1
-            done = [f for f in self.in_flight if f.queue is event.queue and f.groups_closed >= needed]
-            for flight in done:
+    def _order(self, event: effects.Ordering | None) -> None:
+        if not isinstance(event, Commit | Wait):
+            return
+        still_flying = []
+        for flight in self.in_flight:
+            if flight.queue is not event.queue or flight.jumps != self._jumps:
+                still_flying.append(flight)
+            elif isinstance(event, Commit):
+                still_flying.append(replace(flight, groups_closed=flight.groups_closed + 1))
+            elif event.pending is not None and flight.groups_closed <= event.pending:
+                still_flying.append(flight)
+            else:
                 flight.use.cover(flight.use.first, self.step - 1)
-            self.in_flight = [f for f in self.in_flight if f.queue is not event.queue or f.groups_closed < needed]
+        self.in_flight = still_flying
 
     def _varies_in(self, exprs: list[ir.Expr]) -> frozenset[_Loop]:
         if find(exprs, (ir.TensorLoad, ir.Call)):
             return self._open_loops
         return frozenset().union(*(self._variable_varies_in.get(var, ()) for var in variables(exprs)))
-
-    def _diverges(self, exprs: list[ir.Expr]) -> bool:
-        if all(callee(expr) == "tirx.tvm_thread_invariant" for expr in exprs):
-            return False
-        return any(
-            var in self._by_thread or (tirx.is_buffer_var(var) and var.scope() == "local") for var in variables(exprs)
-        )
