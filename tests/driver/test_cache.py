@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -33,6 +35,13 @@ def test_a_hit_compiles_nothing_and_loses_nothing(compiled):
     assert len(compiled) == 1
     for name in ("source", "cubin", "syncs", "shared_memory", "remarks", "compiler_log", "program"):
         assert getattr(hit, name) == getattr(built, name)
+
+
+def test_a_new_process_hits(compiled):
+    script = "import tirlower; tirlower.build(tirlower.schedules.matmul(64, 64, 64))"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert tirlower.build(tirlower.schedules.matmul(64, 64, 64)).cubin
+    assert compiled == []
 
 
 def test_whatever_goes_into_a_kernel_misses_when_it_changes(compiled, monkeypatch):

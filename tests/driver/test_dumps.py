@@ -35,6 +35,7 @@ def test_one_numbered_dump_a_pass_and_the_cuda(tmp_path):
     (diff,) = tmp_path.glob("*_ThreadSync.diff")
     assert re.search(r"^\+ .*tvm_storage_sync", diff.read_text(), re.MULTILINE)
     assert kernel.syncs[0].reason in diff.read_text()
+    assert f"# barrier: {kernel.syncs[0].reason} [ThreadSync]" in diff.with_suffix(".py").read_text()
     assert not names(tmp_path, "*_PersistTiles.diff")
     summary = (tmp_path / "passes.txt").read_text()
     assert re.search(r"PersistTiles +[\d.]+ ms +unchanged\n", summary)

@@ -37,7 +37,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   *module = (void*)8;
   return memcmp(image, "\177ELF", 4) && memcmp(image, ".version", 8) ? CUDA_ERROR_INVALID_IMAGE : fake_load_status;
 }
-CUresult cuModuleUnload(CUmodule module) { return 0; }
+CUresult cuModuleUnload(CUmodule module) { return note("unload\n"); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   return *function = (void*)strdup(name), 0;
 }

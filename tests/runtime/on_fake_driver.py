@@ -1,6 +1,7 @@
 """The whole launch path, down to the driver's door. test_launcher.py runs this file with fake_cuda.c preloaded."""
 
 import ctypes
+import gc
 import struct
 import threading
 
@@ -179,12 +180,21 @@ def test_scratch_is_allocated_and_freed_in_stream_order():
     assert second.startswith("launch")
 
 
+def test_code_stays_loaded_for_graphs_that_outlive_their_kernel():
+    def launch_and_forget():
+        tirlower.build(kernels.scale("forgotten"))(on_gpu((5, 128)), 1.5, on_gpu((5, 128)))
+        gc.collect()
+
+    gc.collect()
+    assert [call.split()[0] for call in driver_calls(launch_and_forget)] == ["launch"]
+
+
 def test_another_gpu_architecture_is_named():
     status = ctypes.c_int.in_dll(DRIVER, "fake_load_status")
     status.value = 209  # CUDA_ERROR_NO_BINARY_FOR_GPU
     try:
         with pytest.raises(tirlower.DeviceError, match="built for Hopper"):
-            tirlower.build(kernels.reverse())(on_gpu((128,)), on_gpu((128,)))
+            tirlower.build(kernels.scale("elsewhere"))(on_gpu((5, 128)), 1.5, on_gpu((5, 128)))
     finally:
         status.value = 0
 

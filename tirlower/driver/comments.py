@@ -49,14 +49,14 @@ def mark_reasons(kernel: tirx.PrimFunc, reasons: list[Sync]) -> tirx.PrimFunc:
 
 def markers_to_comments(source: str, reasons: list[Sync]) -> str:
     def comment(marker: re.Match[str]) -> str:
-        sync = reasons[int(marker[2])]
-        return f"{marker[1]}// {_as_text(f'{sync.kind}: {sync.reason} [{sync.inserted_by}]')}"
+        return f"{marker[1]}// {as_comment(reasons[int(marker[2])])}"
 
     return re.sub(rf"^( *){_MARKER}(\d+)\(\);$", comment, source, flags=re.MULTILINE)
 
 
-def _as_text(words: str) -> str:
+def as_comment(sync: Sync) -> str:
     """One line that cannot end or open a comment. It ends in a bracket, so no backslash joins the next line to it."""
+    words = f"{sync.kind}: {sync.reason} [{sync.inserted_by}]"
     printable = "".join(
         letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in words
     )

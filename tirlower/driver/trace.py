@@ -9,8 +9,12 @@ from typing import Any
 
 import tvm
 import tvm_ffi
+from tvm import tirx
 
+from tirlower.driver.comments import as_comment
 from tirlower.errors import TirlowerError
+from tirlower.ir.nodes import find
+from tirlower.ir.syncs import Sync
 
 INPUT = "input"
 
@@ -33,7 +37,9 @@ class Step:
     def text(self) -> str:
         if self.previous is not None and not self.changed:
             return self.previous.text
-        return str(self.module.script(show_meta=True))
+        explained = find(self.module, tirx.AttrStmt)
+        reasons = {stmt: as_comment(sync) for stmt in explained if (sync := Sync.match(stmt))}
+        return str(self.module.script(show_meta=True, obj_to_annotate=reasons))
 
     @functools.cached_property
     def diff(self) -> str:

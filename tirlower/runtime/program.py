@@ -1,5 +1,6 @@
 """Compiled host and device code, and how it becomes a function that TVM's runtime can call."""
 
+import functools
 import struct
 import tempfile
 from dataclasses import dataclass, field
@@ -38,9 +39,14 @@ class Program:
         """Needs TVM's CUDA runtime. Each GPU loads the cubin when it first launches a kernel."""
         host = self.host_module()
         if self.functions:
-            load_cuda = tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")
-            host.import_module(load_cuda(serialize_cuda_module("cubin", self.functions, self.cubin)))
+            host.import_module(_cuda_module(serialize_cuda_module("cubin", self.functions, self.cubin)))
         return host
+
+
+@functools.cache
+def _cuda_module(serialized: bytes) -> tvm.runtime.Module:
+    """Kept for good: a CUDA graph may outlive the Kernel that it captured, and unloading would break a capture."""
+    return tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")(serialized)
 
 
 def serialize_cuda_module(kind: str, functions: tuple[DeviceFunction, ...], code: bytes) -> bytes:
