@@ -1,0 +1,111 @@
+"""From a Relax module to a graph and its kernels."""
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.backend.cuda import pipeline as stock
+
+from tirlower.driver.build import report
+from tirlower.driver.pipeline import Pipeline
+from tirlower.driver.target import ARCH, DEFAULT_TARGET, TargetLike, parse_target
+from tirlower.errors import TargetError, TirlowerError
+from tirlower.relax.kernels import Builder, current_context
+from tirlower.relax.model import Model
+from tirlower.relax.transposes import fold_transposes
+
+
+def build(
+    mod: tvm.IRModule,
+    target: TargetLike = DEFAULT_TARGET,
+    *,
+    expected_m: int | None = None,
+    executor: Executor | None = None,
+    pipeline: Pipeline | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    nvrtc_options: Sequence[str] = (),
+) -> Model:
+    """Fuse a Relax module, and build a kernel for each of its functions. It needs no GPU.
+
+    expected_m   The usual number of rows of the matmuls whose rows are symbolic. Each then has one tiling, not four.
+    executor     Builds the kernels, each as one task. A ProcessPoolExecutor builds them in parallel.
+    dump_dir     Gets a folder for each kernel.
+
+    The other keywords are those of `tirlower.build`.
+    """
+    if not isinstance(mod, tvm.IRModule) or not any(isinstance(f, relax.Function) for f in mod.functions.values()):
+        raise TirlowerError("This is not an IRModule with a Relax function. Give schedules and TIR to tirlower.build.")
+    if executor is not None and pipeline is not None:
+        raise TirlowerError("A pipeline cannot be sent to an executor's workers. Pass only one of the two.")
+    parsed = parse_target(target)
+    with parsed:
+        graph = _graph_passes(parsed)(mod.clone())
+
+    options = tuple(nvrtc_options.split() if isinstance(nvrtc_options, str) else nvrtc_options)
+    builder = Builder(str(parsed), expected_m, pipeline, None if dump_dir is None else Path(dump_dir), options)
+    functions = {var.name_hint: func for var, func in graph.functions_items() if _is_for_gpu(func)}
+    if executor is None:
+        built = map(builder.build, functions, functions.values())
+    else:
+        built = executor.map(functools.partial(builder.build_under, current_context()), functions, functions.values())  # type: ignore[assignment]
+    kernels = dict(zip(functions, built, strict=True))
+    remarks = [
+        dataclasses.replace(remark, origin=f"{name}: {remark.origin}")
+        for name, kernel in kernels.items()
+        for remark in kernel.remarks
+    ]
+    report(remarks, strict)
+    return Model(graph, kernels)
+
+
+def pipeline(**options: Any) -> tvm.transform.Pass:
+    """A `relax_pipeline` for `tvm.compile`. It takes the keywords of `build`."""
+    try:
+        inspect.signature(build).bind(None, None, **options)
+    except TypeError as error:
+        raise TirlowerError(
+            f"tirlower.relax.pipeline {error}. It takes the keywords of tirlower.relax.build."
+        ) from None
+
+    @tvm.transform.module_pass(opt_level=0, name="tirlower.relax")
+    def run(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        target = tvm.target.Target.current(allow_none=True)
+        if target is None:
+            raise TargetError(f'No target is set. Give tvm.compile the target {{"kind": "cuda", "arch": "{ARCH}"}}.')
+        return build(mod, target, **options).linked()
+
+    return run
+
+
+def _graph_passes(target: tvm.target.Target) -> tvm.transform.Pass:
+    """TVM's own CUDA pipeline, less its scheduling."""
+    transform = relax.transform
+    return tvm.transform.Sequential(
+        [
+            *stock.library_dispatch_passes(target),
+            fold_transposes,
+            transform.LegalizeOps(),
+            transform.AnnotateTIROpPattern(),
+            transform.FoldConstant(),
+            transform.FuseOps(),
+            transform.FuseTIR(),
+            transform.RewriteDataflowReshape(),
+            transform.DeadCodeElimination(),  # a reshape that has become a view needs no kernel
+            *stock.dataflow_lower_passes(target),
+            *stock.finalize_passes(target),
+        ]
+    )
+
+
+def _is_for_gpu(func: Any) -> bool:
+    if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_host_func"):
+        return False
+    return "target" not in func.attrs or func.attrs["target"].kind.name == "cuda"

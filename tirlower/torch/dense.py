@@ -1,0 +1,202 @@
+"""`torch.ops.tirlower.matmul`."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tirlower import hardware, schedules
+from tirlower.driver.kernel import Kernel
+from tirlower.errors import ArgumentError
+from tirlower.torch import operators
+from tirlower.torch.operators import FP8, blocks, check_shape, copied
+
+Shape = Sequence[Any]
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: schedules.Config | str | None = None,
+) -> torch.Tensor:
+    """a @ b in a new tensor: [..., K] by [K, N], or [batch, M, K] by [batch, K, N]. The strides give the layout.
+
+    FP8 operands may have float32 scales: one element each, or a_scales[..., ceil(K / 128)] for the rows of `a` and
+    b_scales[ceil(K / 128), ceil(N / 128)] for the blocks of `b`. The keywords are those of `schedules.matmul`.
+    """
+    operators.refuse_gradients(a, b, a_scales, b_scales)
+    return _OPERATOR(a, b, a_scales, b_scales, out_dtype, expected_m, None if config is None else str(config))
+
+
+class _Storage(NamedTuple):
+    transposed: bool
+    padded: bool
+
+
+class _Call(NamedTuple):
+    """All that follows from the shapes, strides and types. An operand with no storage must be copied."""
+
+    kernel: Kernel
+    a: _Storage | None
+    b: _Storage | None
+    scaling: str | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _run(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: str | None = None,
+) -> torch.Tensor:
+    a_shape, b_shape, a_dtype = a.shape, b.shape, a.dtype
+    scales = _shapes(a_scales, b_scales)
+    flattened = len(b_shape) == 2 != len(a_shape)
+    if flattened:
+        _result(a_shape, b_shape, scales)
+        rows = math.prod(a_shape[:-1])
+        a = a.reshape(rows, a_shape[-1])
+        if a_scales is not None and b_scales is not None and b_scales.ndim > 1:
+            a_scales = a_scales.reshape(rows, a_scales.shape[-1])
+            scales = _shapes(a_scales, b_scales)
+
+    # An operand that TMA cannot start on is treated as one with impossible strides.
+    a_strides = None if a.data_ptr() % hardware.TMA_ALIGNMENT else a.stride()
+    b_strides = None if b.data_ptr() % hardware.TMA_ALIGNMENT else b.stride()
+    call = _prepare(a.shape, a_strides, a_dtype, b_shape, b_strides, b.dtype, scales, out_dtype, expected_m, config)
+    out = a.new_empty(call.shape, dtype=call.dtype)
+    a = copied("a", a) if call.a is None else a.mT if call.a.transposed else a
+    b = copied("b", b.mT) if call.b is None else b.mT if call.b.transposed else b
+    if a_scales is None or b_scales is None:
+        call.kernel(a, b, out)
+    elif call.scaling == "tensor":
+        call.kernel(a, a_scales.view(1), b, b_scales.view(1), out)
+    else:
+        call.kernel(a, a_scales, b, b_scales.mT.contiguous(), out)
+    return out.view(*a_shape[:-1], b_shape[-1]) if flattened else out
+
+
+def _fake(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: str | None = None,
+) -> torch.Tensor:
+    shape, scaling = _result(a.shape, b.shape, _shapes(a_scales, b_scales))
+    return a.new_empty(shape, dtype=_result_type(a.dtype, b.dtype, scaling, out_dtype))
+
+
+@functools.lru_cache(operators.REMEMBERED_CALLS)
+def _prepare(
+    a_shape: Shape,
+    a_strides: Shape | None,
+    a_dtype: torch.dtype,
+    b_shape: Shape,
+    b_strides: Shape | None,
+    b_dtype: torch.dtype,
+    scales: tuple[Shape, Shape] | None,
+    out_dtype: torch.dtype | None,
+    expected_m: int | None,
+    config: str | None,
+) -> _Call:
+    shape, scaling = _result(a_shape, b_shape, scales)
+    dtype = _result_type(a_dtype, b_dtype, scaling, out_dtype)
+    # Where either reading fits, K is taken to be contiguous: the layout that is fast for every type.
+    operands = (a_shape, a_strides, (False, True)), (b_shape, b_strides, (True, False))
+    a, b = (_storage(*operand, strided=False) for operand in operands)
+    if (a and a.padded) or (b and b.padded):
+        a, b = (_storage(*operand, strided=True) for operand in operands)
+    stored = (a or _Storage(False, False), b or _Storage(True, False))
+    kernel = operators.kernel_for(
+        schedules.matmul,
+        None,
+        b_shape[-1],
+        b_shape[-2],
+        a_dtype,
+        "".join("T" if operand.transposed else "N" for operand in stored),
+        batch=b_shape[0] if len(b_shape) == 3 else None,
+        scaling=scaling,
+        strided=any(operand.padded for operand in stored),
+        expected_m=expected_m,
+        out_dtype=dtype,
+        config=schedules.Config.of(config),
+    )
+    return _Call(kernel, a, b, scaling, shape, dtype)
+
+
+def _shapes(a_scales: torch.Tensor | None, b_scales: torch.Tensor | None) -> tuple[Shape, Shape] | None:
+    if a_scales is None and b_scales is None:
+        return None
+    if a_scales is None or b_scales is None:
+        raise ArgumentError("Only one of a_scales and b_scales was given. Pass both, or neither.")
+    return a_scales.shape, b_scales.shape
+
+
+def _result(a: Shape, b: Shape, scales: tuple[Shape, Shape] | None) -> tuple[tuple[Any, ...], str | None]:
+    """The product's shape, and how it is scaled."""
+    batched = len(a) == len(b) == 3 and a[0] == b[0]
+    if not (batched or (len(a) >= 1 and len(b) == 2)) or a[-1] != b[-2]:
+        raise ArgumentError(
+            f"Cannot multiply shape {tuple(a)} by {tuple(b)}. Pass [..., K] and [K, N], or [batch, M, K] and "
+            "[batch, K, N]. For weights of shape [N, K], pass weights.T."
+        )
+    shape = (*a[:-1], b[-1])
+    if scales is None:
+        return shape, None
+    if len(scales[1]) <= 1:
+        for name, given in zip(("a_scales", "b_scales"), scales, strict=True):
+            check_shape(name, given or (1,), (1,), "one scale for the whole tensor, as b_scales has no blocks")
+        return shape, "tensor"
+    check_shape("a_scales", scales[0], (*a[:-1], blocks(a[-1])), "one scale for every 128 elements of a row")
+    check_shape("b_scales", scales[1], (*b[:-2], *map(blocks, b[-2:])), "one scale for each 128 x 128 block of b[K, N]")
+    return shape, "block"
+
+
+def _result_type(a: torch.dtype, b: torch.dtype, scaling: str | None, asked: torch.dtype | None) -> torch.dtype:
+    if scaling and a != FP8:
+        raise ArgumentError(f"Scales are for {FP8} operands, and a is {a}. Leave the scales out.")
+    return operators.result_type(a, b, asked)
+
+
+def _storage(shape: Shape, strides: Shape | None, readings: tuple[bool, bool], strided: bool) -> _Storage | None:
+    """How a matrix lies in memory, or None if neither of its sides is contiguous.
+
+    An axis of one element may have any stride, unless it is the last and the kernel is `strided`.
+    """
+    if strides is None:
+        return None
+    if 0 in shape and not strided:
+        return _Storage(readings[0], False)
+    found = []
+    for transposed in readings:
+        axes = list(zip(shape, strides, strict=True))
+        if transposed:
+            axes[-2:] = axes[-1], axes[-2]
+        dense = [
+            size == 1 or stride == math.prod(n for n, _ in axes[at + 1 :]) for at, (size, stride) in enumerate(axes)
+        ]
+        if axes[-1][1] == 1 if strided else dense[-1]:
+            found.append(_Storage(transposed, not all(dense)))
+    return min(found, key=lambda storage: storage.padded, default=None)
+
+
+_OPERATOR = operators.register(
+    "matmul(Tensor a, Tensor b, Tensor? a_scales=None, Tensor? b_scales=None, ScalarType? out_dtype=None, "
+    "int? expected_m=None, str? config=None) -> Tensor",
+    _run,
+    _fake,
+)

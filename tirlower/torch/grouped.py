@@ -1,0 +1,123 @@
+"""`torch.ops.tirlower.grouped_gemm`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tirlower import schedules
+from tirlower.driver.kernel import Kernel
+from tirlower.errors import ArgumentError
+from tirlower.schedules.dense import choice_of
+from tirlower.schedules.grouped import MODES
+from tirlower.torch import operators
+from tirlower.torch.operators import FP8, blocks, check_shape, packed
+
+_Described = tuple[Sequence[Any], torch.dtype]  # a tensor's shape and type
+
+
+def grouped_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    index: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    *,
+    mode: str = "contiguous",
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: schedules.Config | str | None = None,
+) -> torch.Tensor:
+    """out[row] = a[row] @ b[group of the row].T in a new tensor. Rows that are in no group are unspecified.
+
+    The tensors and the keywords are those of `schedules.grouped_gemm`. FP8 operands need both scales.
+    """
+    operators.refuse_gradients(a, b, a_scales, b_scales)
+    text = None if config is None else str(config)
+    return _OPERATOR(a, b, index, a_scales, b_scales, mode, out_dtype, expected_m, text)
+
+
+def _run(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    index: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    mode: str = "contiguous",
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: str | None = None,
+) -> torch.Tensor:
+    kernel, shape, dtype = _prepare(_described(a, b, index, a_scales, b_scales), mode, out_dtype, expected_m, config)
+    out = a.new_empty(shape, dtype=dtype)
+    if a_scales is None or b_scales is None:
+        kernel(packed("a", a), packed("b", b), index.contiguous(), out)
+    else:
+        kernel(packed("a", a), a_scales, packed("b", b), b_scales.contiguous(), index.contiguous(), out)
+    return out
+
+
+def _fake(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    index: torch.Tensor,
+    a_scales: torch.Tensor | None = None,
+    b_scales: torch.Tensor | None = None,
+    mode: str = "contiguous",
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: str | None = None,
+) -> torch.Tensor:
+    shape, dtype = _result(_described(a, b, index, a_scales, b_scales), choice_of(mode, MODES, "mode"), out_dtype)
+    return a.new_empty(shape, dtype=dtype)
+
+
+def _described(*tensors: torch.Tensor | None) -> tuple[_Described, ...]:
+    return tuple([(tensor.shape, tensor.dtype) for tensor in tensors if tensor is not None])
+
+
+@functools.lru_cache(operators.REMEMBERED_CALLS)
+def _prepare(
+    tensors: tuple[_Described, ...],
+    mode: str,
+    out_dtype: torch.dtype | None,
+    expected_m: int | None,
+    config: str | None,
+) -> tuple[Kernel, tuple[int, ...], torch.dtype]:
+    mode = choice_of(mode, MODES, "mode")
+    shape, dtype = _result(tensors, mode, out_dtype)
+    weights, operand_type = tensors[1]
+    options = {"mode": mode, "expected_m": expected_m, "out_dtype": dtype, "config": schedules.Config.of(config)}
+    return operators.kernel_for(schedules.grouped_gemm, *weights, operand_type, **options), shape, dtype
+
+
+def _result(
+    tensors: tuple[_Described, ...], mode: str, out_dtype: torch.dtype | None
+) -> tuple[tuple[Any, ...], torch.dtype]:
+    (a, a_dtype), (b, b_dtype), (index, index_dtype), *scales = tensors
+    dtype = operators.result_type(a_dtype, b_dtype, out_dtype)
+    masked = mode == "masked"
+    if len(b) != 3 or len(a) != 2 + masked or a[-1] != b[-1] or (masked and a[0] != b[0]):
+        raise ArgumentError(
+            f"a has shape {tuple(a)} and b has {tuple(b)}, but in {mode} mode they must be "
+            f"{'[groups, M, K]' if masked else '[M, K]'} and [groups, N, K]."
+        )
+    if index_dtype != torch.int32:
+        raise ArgumentError(f"index is {index_dtype}, but must be torch.int32. Convert it with index.int().")
+    count, unit = (a[0], "row") if mode == "contiguous" else (b[0], "group")
+    check_shape("index", index, (count,), f"one entry for each {unit}, in {mode} mode")
+    if len(scales) != (2 if a_dtype == FP8 else 0):
+        raise ArgumentError(f"a is {a_dtype}. Pass both a_scales and b_scales with {FP8}, and neither otherwise.")
+    if scales:
+        check_shape("a_scales", scales[0][0], (*a[:-1], blocks(a[-1])), "one scale for every 128 elements of a row")
+        check_shape("b_scales", scales[1][0], (b[0], *map(blocks, b[1:])), "one scale for each 128 x 128 block")
+    return (*a[:-1], b[1]), dtype
+
+
+_OPERATOR = operators.register(
+    "grouped_gemm(Tensor a, Tensor b, Tensor index, Tensor? a_scales=None, Tensor? b_scales=None, "
+    'str mode="contiguous", ScalarType? out_dtype=None, int? expected_m=None, str? config=None) -> Tensor',
+    _run,
+    _fake,
+)
