@@ -24,7 +24,7 @@ def matmul(
     *,
     batch: int | None = None,
     scaling: str | None = None,
-    strided: bool = False,
+    strided: bool | str = False,
     expected_m: int | None = None,
     out_dtype: Any = None,
     config: ConfigLike = None,
@@ -38,6 +38,7 @@ def matmul(
     scaling     For FP8. "tensor": one float32 for each operand, of shape [1]. "block": a_scales[M, ceil(K / 128)]
                 with any strides, and b_scales[ceil(N / 128), ceil(K / 128)], whatever the layout.
     strided     The strides of a, b and c are read at each call, so rows may be padded. The last stride is 1.
+                "aligned" leaves out the slow kernel for strides that are no multiple of 16 bytes, and refuses them.
     out_dtype   bfloat16, float16 or float32. By default it is `dtype`, or bfloat16 for FP8.
     config      A Config, its text or a dict. The planner fills in whatever it leaves unset.
     """
@@ -45,6 +46,7 @@ def matmul(
     out_dtype = output_dtype(dtype, out_dtype)
     layout = choice_of(layout, ("NN", "NT", "TN", "TT"), "layout")
     scaling = None if scaling is None else choice_of(scaling, ("tensor", "block"), "scaling")
+    only_aligned = isinstance(strided, str) and choice_of(strided, ("aligned",), "strided")
     if scaling and dtype != FP8:
         raise ScheduleError(f"scaling={scaling!r} is for FP8, and dtype is {dtype}. Use dtype='{FP8}', or no scaling.")
 
@@ -74,7 +76,7 @@ def matmul(
     store = tirx.BufferStore(c.source, value.astype(out_dtype), c.indices)
     per_block = scales if scaling == "block" else None
     product = Product([load.source for load in loads], axes, batches, m, n, k, a, b, [store], per_block, attrs=ENTRY)
-    return schedule_product(product, config, expected_m)
+    return schedule_product(product, config, expected_m, any_stride=not only_aligned)
 
 
 def block_scales(

@@ -17,7 +17,7 @@ from tvm import ir, s_tir, tirx
 from tirlower import hardware
 from tirlower.errors import ScheduleError
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, find
-from tirlower.ir.remarks import with_remarks
+from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.schedules import planner
 from tirlower.schedules.config import Config, ConfigLike, whole_number
 from tirlower.schedules.nests import guarded
@@ -32,12 +32,15 @@ _USUAL_SIDE = 4096
 _USUAL_GROUP_ROWS = 1024
 _USUAL_BATCHES = 8
 
+_UNALIGNED = "A stride is no positive multiple of 16 bytes. Pad the rows, or build with strided=True."
+
 _CALL_OPERATIONS = 12  # exp, erf and the like, in multiply-adds
 
 
 def schedule_product(
-    product: Product, config: ConfigLike, expected_m: int | None, groups: int | None = None
+    product: Product, config: ConfigLike, expected_m: int | None, groups: int | None = None, *, any_stride: bool = True
 ) -> s_tir.Schedule:
+    """Without `any_stride`, a call with strides that TMA cannot serve is refused."""
     config = Config.of(config)
     rows = None if expected_m is None else whole_number(expected_m, "expected_m")
     problem = _problem(product, rows, groups)
@@ -48,9 +51,11 @@ def schedule_product(
 
     product = _aligned_for_tma(product)
     kernels: list[TiledKernel] = []
+    remarks: list[Remark] = []
 
     def kernel(variant: Product, plan: planner.Plan) -> tirx.Stmt:
         kernels.append(TiledKernel(variant, plan.choice, f"_{len(kernels)}" if kernels else ""))
+        remarks.extend(plan.remarks)
         return kernels[-1].body
 
     sizes = [product.batches, product.m, product.n]
@@ -61,7 +66,8 @@ def schedule_product(
         for most_rows, plan in reversed(plans[:-1]):
             body = tirx.IfThenElse(product.m <= most_rows, kernel(product, plan), body)
         if claims := distinct(claim for tensor in _moved(product) for claim in tma_condition(tensor) or []):
-            body = tirx.IfThenElse(tirx.all(*claims), body, kernel(product, _modest(plans[-1][1], config)))
+            otherwise = kernel(product, _modest(plans[-1][1], config)) if any_stride else _refusal(_UNALIGNED)
+            body = tirx.IfThenElse(tirx.all(*claims), body, otherwise)
         if constant(product.k) is None:
             no_terms = dataclasses.replace(product, k=as_expr(0))
             body = tirx.IfThenElse(product.k > 0, body, kernel(no_terms, _modest(plans[-1][1], config)))
@@ -70,7 +76,7 @@ def schedule_product(
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     record = [[most, dataclasses.asdict(plan.problem), str(plan.config), str(config)] for most, plan in plans]
     func = tirx.PrimFunc(product.params, root).with_attrs({**product.attrs, "s_tir": True, _PLANS: json.dumps(record)})
-    sch = s_tir.Schedule(with_remarks(func, [remark for _, plan in plans for remark in plan.remarks]))
+    sch = s_tir.Schedule(with_remarks(func, remarks))
     for each in kernels:
         each.mark(sch)
     return sch
@@ -104,10 +110,15 @@ def _recorded(sch: s_tir.Schedule) -> list[tuple[int | None, Problem, Config, Co
     ]
 
 
+def _refusal(message: str) -> tirx.Stmt:
+    # TVM's Python signature names the first two the other way round, but passes them on as they come.
+    return tirx.AssertStmt(tirx.const(False), ir.StringImm("ValueError"), [ir.StringImm(message)])
+
+
 def _modest(plan: planner.Plan, config: Config) -> planner.Plan:
-    """A plan for a rare case. It has no clusters, which tiles that threads load could not use."""
+    """A plan for a rare case. It counts on nothing that needs TMA: neither multicast nor aliasing."""
     single = config.replace(cluster_m=1, cluster_n=1, ping_pong=bool(config.ping_pong))
-    return planner.rank(plan.problem, single)[0]
+    return planner.rank(dataclasses.replace(plan.problem, aliased=()), single)[0]
 
 
 def _moved(product: Product) -> list[tirx.Buffer]:
@@ -126,9 +137,22 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         known = constant(extent)
         return max(otherwise if known is None else known, 1)
 
-    inputs = [dtype_of(load) for load in product.tile_inputs()]
+    def by_tma(tensor: tirx.Buffer) -> bool:
+        return tma_condition(tensor) is not None
+
+    def leaves_by_tma(output: tirx.Buffer) -> bool:
+        """A TMA store clips a row only to whole 16 bytes, so it would write the padding after any other width."""
+        width = (constant(output.shape[-1]) or 1) * element_bytes(output)
+        return by_tma(output) and (not len(output.strides) or width % hardware.TMA_ALIGNMENT == 0)
+
+    def is_threaded(operand: ir.TensorLoad) -> bool:
+        return not by_tma(operand.source) or (element_bytes(operand) == 1 and product.is_transposed(operand))
+
+    hosts = [dtype_of(load) for load in product.tile_inputs() if by_tma(load.source)]
     staged = [out.buffer for out in product.outputs if product.is_staged(out.buffer, out.indices)]
-    aliased = [element_bytes(output) for output in staged if len(staged) == 1 and dtype_of(output) in inputs]
+    aliased = [
+        element_bytes(out) for out in staged if len(staged) == 1 and leaves_by_tma(out) and dtype_of(out) in hosts
+    ]
     values = [output.value for output in product.outputs]
     arithmetic = find(values, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.Select, tirx.Cast))
     usual_rows = _USUAL_GROUP_ROWS if groups else _USUAL_SIDE
@@ -147,5 +171,5 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         epilogue_operations=len(arithmetic) + _CALL_OPERATIONS * len(find(values, (ir.Call, tirx.Div))),
         grouped=product.routing is not None,
         row_alignment=product.routing.row_alignment if product.routing else 0,
-        threaded=any(tma_condition(operand.source) is None for operand in (product.a, product.b)),
+        threaded=is_threaded(product.a) or is_threaded(product.b),
     )

@@ -30,7 +30,19 @@ def _shape(axes, M, N):
     return tuple({"i": M, "j": N}[axis] for axis in axes) or (1,)
 
 
-def case(name, shape, inputs, epilogue, reference=None, *, out_dtype=BF16, config=None, in_place=False, rows=None):
+def case(
+    name,
+    shape,
+    inputs,
+    epilogue,
+    reference=None,
+    *,
+    out_dtype=BF16,
+    config=None,
+    in_place=False,
+    rows=None,
+    remarks=False,
+):
     M, N, K = shape
 
     def trials(rng):
@@ -44,7 +56,12 @@ def case(name, shape, inputs, epilogue, reference=None, *, out_dtype=BF16, confi
             c = extra[-1] if in_place else poisoned((m, N), out_dtype)
             yield Trial([a, b, *extra, c], [(c, want)], noise=2e-4)
 
-    return Case(name, lambda: schedules.auto(fused(M, N, K, inputs, epilogue, out_dtype), config=config), trials)
+    return Case(
+        name,
+        lambda: schedules.auto(fused(M, N, K, inputs, epilogue, out_dtype), config=config),
+        trials,
+        remarks=remarks,
+    )
 
 
 def gelu(x, erf=te.erf):
@@ -85,6 +102,7 @@ CASES = [
     case("to-float32", RAGGED, [BIAS, RESIDUAL], lambda x, bias, r: x + bias + r, out_dtype=F32, config=SHORT_TILES),
     case("float32-in-place", RAGGED, [("sum", "ij", F32)], lambda x, r: x + r, out_dtype=F32, in_place=True),
     case("transposed-input", (70, 72, 64), [("other", "ji", BF16)], lambda x, r: x - r),
+    case("odd-sizes", (70, 131, 35), [RESIDUAL], lambda x, r: x + r, config="tile=128x72", in_place=True, remarks=True),
     case("no-terms", (70, 72, 0), [BIAS, RESIDUAL], lambda x, bias, r: x + bias + r),
 ]
 

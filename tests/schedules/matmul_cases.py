@@ -82,10 +82,12 @@ CASES = [
     case("cluster-of-eight", 300, 136, 136, config="tile=64x64 cluster=4x2 stages=2"),
     case("ping-pong", 300, 200, 200, config="tile=64x128 ping_pong stages=3"),
     case("three-warpgroups", 200, 136, 136, config="tile=192x128 warpgroups=3"),
+    case("deferred-stores", 530, 392, 136, config="tile=128x128 store_columns=64 defer_stores"),
     case("plain", 130, 72, 136, config="tile=128x64 stages=1 persistent=false specialize=false cluster=1x1"),
     case("fp8-tensor", 130, 136, 272, FP8, scaling="tensor", config="tile=128x128 cluster=2x1"),
     case("fp8-block", 200, 400, 272, FP8, scaling="block", config="tile=128x192 cluster=2x2"),
     case("fp8-block-batch", None, 136, 144, FP8, scaling="block", batch=2, rows=[3, 70], config="tile=64x48"),
+    case("fp8-promoted-in-parts", 200, 400, 272, FP8, scaling="block", config="tile=128x192 promote_columns=96"),
     case("fp8-NN", 70, 80, 144, FP8, "NN", scaling="block", remarks=True),
 ]
 

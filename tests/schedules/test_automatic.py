@@ -131,6 +131,16 @@ def test_symbolic_depth_may_be_zero_or_unaligned():
         np.testing.assert_allclose(c, f32(a) @ f32(b).T, atol=1e-4)
 
 
+def test_a_size_that_is_also_an_argument():
+    n = tirx.Var("n", "int64")
+    A, B, total = product(M=2 * n)
+    mean = te.compute((2 * n, 40), lambda i, j: total[i, j] / n.astype(F32), "C")
+    func = te.create_prim_func([n, A, B, mean], index_dtype_override="int64")
+    _, a, b, c = random_arguments(func, n=35)
+    simulated(schedules.auto(func, expected_m=70))(35, a, b, c)
+    np.testing.assert_allclose(c, f32(a) @ f32(b).T / 35, atol=1e-5)
+
+
 def test_a_sum_into_what_the_output_held():
     @T.prim_func(s_tir=True)
     def accumulate(A: T.Buffer((70, 24), F16), B: T.Buffer((24, 40), F16), C: T.Buffer((70, 40), F32)):

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from tvm_ffi import structural_equal
 
-from tests.schedules.matmul_cases import CASES, random_case
+import tirlower
+from tests.schedules.matmul_cases import CASES, matmul_trial, random_case
 from tirlower import schedules
-from tirlower.errors import ScheduleError
+from tirlower.errors import ScheduleError, TirlowerError
 
 FEW_SMS = 8  # so that each CTA walks several tiles
 
@@ -21,6 +22,15 @@ def test_right_and_clean_in_the_simulator(case):
 def test_any_shape_layout_type_and_config(seed):
     case = random_case(seed)
     case.check(functools.partial(case.build().simulate, sm_count=FEW_SMS))
+
+
+def test_aligned_strides_need_no_slow_kernel_and_others_are_refused():
+    kernel = tirlower.build(schedules.matmul(70, 40, 35, strided="aligned"), strict=True)
+    aligned, unaligned = (matmul_trial(np.random.default_rng(0), 70, 40, 35, pad=pad) for pad in (8, 1))
+    kernel.simulate(*aligned.arguments)
+    aligned.check()
+    with pytest.raises(TirlowerError, match="multiple of 16 bytes"):
+        kernel.simulate(*unaligned.arguments)
 
 
 def test_the_schedule_is_sequential():
