@@ -273,6 +273,29 @@ def test_reading_a_peers_memory(waits_before_exit):
     assert (y == np.arange(32) % 2 * 100 + np.arange(32)).all()
 
 
+def test_a_cluster_barrier_waits_for_threads_that_exit_instead():
+    @T.prim_func(s_tir=True)
+    def main(Y: T.Buffer((2,), "int32")):
+        bx = T.launch_thread("blockIdx.x", 2)
+        _ = T.launch_thread("clusterCtaIdx.x", 2)
+        tx = T.launch_thread("threadIdx.x", 64)
+        barrier = T.alloc_buffer((1,), "uint64", scope="shared")
+        remote = T.alloc_buffer((1,), "uint32", scope="local")
+        if tx < 32:
+            T.ptx.mbarrier.init.shared.b64(T.address_of(barrier[0]), T.uint32(32))
+        T.cuda.cluster_sync()
+        if tx < 32:
+            T.cuda.cluster_sync()
+            Y[bx] = 1
+        else:
+            T.ptx["mapa.shared::cluster.u32"](remote[0], T.cuda.cvta_generic_to_shared(barrier.data), u32(1 - bx))
+            T.ptx["mbarrier.arrive.shared::cluster.b64"](remote[0])
+
+    y = np.zeros(2, "int32")
+    run(main, y)
+    assert y.all()
+
+
 @pytest.mark.parametrize(("wanted", "error"), [(232, None), (240, DeadlockError)])
 def test_registers_over_budget(wanted, error):
     @T.prim_func(s_tir=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tvm.script import tirx as T
 
 from tests.simulator.kernels import tiles
 from tests.simulator.support import BF16, run
@@ -41,6 +42,15 @@ def test_tma_fills_with_zeros_and_clips(rank):
     np.testing.assert_array_equal(target, expected)
 
 
+def test_a_tma_store_clips_rows_to_whole_16_bytes():
+    kernel, (source, target, dump) = tiles.copy_box([12, 2], [12, 2], [0, 0], edge=5)
+    run(kernel, source, target, dump)
+    np.testing.assert_array_equal(target, source * (np.arange(12) < 8))
+    kernel, arrays = tiles.copy_box([5], [8], [0])
+    with pytest.raises(SimulationError, match="writes 12 bytes past the 20 of each row of Y"):
+        run(kernel, *arrays)
+
+
 @pytest.mark.parametrize(
     ("span", "first_chunks"), [(32, [0, 0, 0, 0, 1, 1, 1, 1]), (64, [0, 0, 1, 1, 2, 2, 3, 3]), (128, list(range(8)))]
 )
@@ -66,6 +76,35 @@ def test_mma():
     kernel, arrays, expected = tiles.warp_product()
     run(kernel, *arrays)
     np.testing.assert_array_equal(arrays[-1], expected)
+
+
+def test_the_mma_intrinsics_of_tvms_schedules():
+    form = "m16n8k16", "row", "col", "fp16", "fp16", "fp32"
+
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((256,), "float16"), B: T.Buffer((256,), "float16"), C: T.Buffer((256,), "float32")):
+        _ = T.launch_thread("blockIdx.x", 1)
+        staged = T.alloc_buffer((512,), "float16", scope="shared")
+        c = T.alloc_buffer((256,), "float32", scope="warp")
+        a = T.alloc_buffer((256,), "float16", scope="warp")
+        b = T.alloc_buffer((256,), "float16", scope="warp")
+        tx = T.launch_thread("threadIdx.x", 32)
+        for i in range(8):
+            staged[i * 32 + tx] = A[i * 32 + tx]
+            staged[i * 32 + tx + 256] = B[i * 32 + tx]
+        T.cuda.warp_sync()
+        row: T.let[T.int32] = tx % 16 * 16 + tx // 16 * 8
+        T.cuda.mma_fill_legacy(8, c.data, 0, dtype="float32")
+        T.ptx_legacy.ldmatrix(False, 4, ".b16", a.data, tx * 8, staged.data, row, dtype="float16")
+        T.ptx_legacy.ldmatrix(True, 4, ".b16", b.data, tx * 8, staged.data, row + 256, dtype="float16")
+        T.ptx_legacy.mma(*form, a.data, tx * 8, b.data, tx * 8, c.data, tx * 8, False, dtype="float32")
+        T.ptx_legacy.mma(*form, a.data, tx * 8, b.data, tx * 8 + 4, c.data, tx * 8 + 4, False, dtype="float32")
+        T.cuda.mma_store_legacy(16, 16, C.data, c.data, 0, 16, dtype="float32")
+
+    left, right = np.random.default_rng(0).integers(-3, 4, (2, 16, 16)).astype("float16")
+    product = np.zeros(256, "float32")
+    run(main, left.ravel(), right.ravel(), product)
+    np.testing.assert_array_equal(product, (left @ right).ravel())
 
 
 def test_warp_operations():

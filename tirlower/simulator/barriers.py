@@ -146,7 +146,12 @@ class ClusterBarrier:
             return f"the cluster barrier, where {' and '.join(names)} never arrive"
 
         yield Wait(site, lambda: not missing().any(), explain)
-        self.cluster.clocks.acquire(group.lanes.agents, self.known[phase])
+        clocks = self.cluster.clocks
+        clocks.acquire(group.lanes.agents, self.known[phase])
+        ranks, threads = np.nonzero(self.arrivals < phase)
+        if len(threads):  # They exited instead, which releases nothing but shows that they are done.
+            warps = np.unique(clocks.progress(ranks * self.cluster.launch.stride + threads))
+            clocks.learn(group.lanes.agents, warps.tolist(), clocks.timeline.tick())
 
 
 class Fences:

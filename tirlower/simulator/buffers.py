@@ -55,22 +55,13 @@ def compile_allocation(scope: Scope, buffer: Any) -> Closure:
     program, slot = scope.program, scope.new_slot()
     if storage.startswith("shared"):
         return _allocate_shared(scope, buffer, slot, size)
-    if storage == "warp" or (program.is_host and storage != "local"):
+    if program.is_host and storage != "local":
         scope.buffers[buffer.__chandle__()] = InMemory(slot, None)
 
-        def allocate_memory(group: Group) -> None:
-            launch, nbytes = group.block.cluster.launch, size(group)
-            if program.is_host:
-                group.slots[slot] = launch.addresses.allocate(name, nbytes).address
-                return
-            # TVM turns these into registers and shuffles, which cannot race.
-            warps = np.arange(launch.threads) // min(32, launch.block[0])
-            if (key := ("warp buffer", slot)) not in group.block.units:
-                group.block.units[key] = launch.addresses.allocate(name, nbytes * (int(warps[-1]) + 1))
-                group.block.units[key].is_checked = False
-            group.slots[slot] = group.block.units[key].address + warps * nbytes
+        def allocate_scratch(group: Group) -> None:
+            group.slots[slot] = group.block.cluster.launch.addresses.allocate(name, size(group)).address
 
-        return allocate_memory
+        return allocate_scratch
     registers = program.registers[slot] = Registers(name, slot, type_of(buffer).element)
     scope.buffers[buffer.__chandle__()] = InRegisters(registers, constant(0))
 
@@ -120,8 +111,8 @@ def register_pointer(scope: Scope, pointer: Any) -> InRegisters | None:
     """Registers have no address, so a pointer to them is resolved here and now."""
     pointer = _strip_casts(scope, pointer)
     name = callee(pointer)
-    if name == "buffer_data":
-        place = scope.buffers.get(pointer.args[0].__chandle__())
+    if name == "buffer_data" or isinstance(pointer, ir.Var):
+        place = scope.buffers.get((pointer.args[0] if name else pointer).__chandle__())
         return place if isinstance(place, InRegisters) else None
     if name == "address_of" and isinstance(element := pointer.args[0], ir.TensorLoad):
         place = _place(scope, element.source)

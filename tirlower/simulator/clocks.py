@@ -100,7 +100,8 @@ class Clocks:
 
     def least(self, threads: np.ndarray, agent: int) -> int:
         """The lowest clock that any of `threads` has for `agent`."""
-        return min([self.rows.item(row, ORDERED, agent) for row in self.distinct_rows(threads)])
+        clocks = self.rows[:, ORDERED, agent][self.row_of[threads]]
+        return clocks.item(clocks.argmin())
 
     def common(self, threads: np.ndarray) -> np.ndarray:
         """What all of `threads` know."""

@@ -102,6 +102,11 @@ class Cluster:
             raise self._deadlock()
         for block in self.blocks:
             block.check_exit()
+        for block in self.blocks:
+            # These are in reference cycles, and too large to leave for the garbage collector.
+            block.units.clear()
+            del block.shared.shadow, block.shared
+        del self.clocks
 
     def count_steps(self, steps: int, site: Site, group: Group) -> None:
         self.steps += steps

@@ -23,6 +23,8 @@ def compile_expression(scope: Scope, node: Any) -> Closure:
 
 def _variable(scope: Scope, node: Any) -> Closure:
     slot = scope.variables.get(node.__chandle__())
+    if slot is None and node.__chandle__() in scope.buffers:
+        return buffers.compile_address(scope, node)
     if slot is None:
         raise scope.unknown(f"a definition of the variable {node.name}")
     return lambda group: group.slots[slot]

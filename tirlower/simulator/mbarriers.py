@@ -115,8 +115,8 @@ class Mbarriers:
         if offset in self.at:
             self.invalidate(group, site, address)
         # The write stays in flight, so that any other use of these bytes is reported.
-        access = Access(offsets, 8, 8, group.lanes.agents, site, IN_FLIGHT | ASYNC)
-        written = memory.write(group, shared, access, np.zeros((len(access.agents), 8), np.uint8)[:1])
+        access = Access(offsets, 8, 8, group.lanes.agents[:1], site, IN_FLIGHT | ASYNC)
+        written = memory.write(group, shared, access, np.zeros(8, np.uint8))
         self.at[offset] = Mbarrier(group, offset, count, site, written)
 
     def invalidate(self, group: Group, site: Site, address: int) -> None:

@@ -40,7 +40,6 @@ class Memory:
         self.allocations: set[Extent] = set()
         self.buffers: set[Extent] = set()  # Views that are placed inside an allocation.
         self.writable: np.ndarray | bool = True  # Per byte, if the arrays leave gaps.
-        self.is_checked = True
         self.shadow = Shadow(self)
         self._views: dict[np.dtype, np.ndarray] = {}
 
@@ -195,8 +194,7 @@ def load(
     """Read `count` consecutive elements for each active thread."""
     size, lanes = dtype.itemsize, group.lanes
     memory, offsets = locate(group, address, size * count, align, site, within)
-    if memory.is_checked:
-        memory.shadow.read(group.block.cluster, Access(offsets, size * count, align, lanes.agents, site, flags))
+    memory.shadow.read(group.block.cluster, Access(offsets, size * count, align, lanes.agents, site, flags))
     elements = offsets // size
     if count > 1:
         elements = elements + np.arange(count)[:, None]

@@ -12,6 +12,7 @@ Entry = tuple[np.ndarray, int, np.ndarray, int]  # Offsets, bytes at each, agent
 
 _SEVERAL = -1
 _LONGEST_LIST = 8192
+_BATCH = 512  # Entries expanded at once, which bounds the scratch memory.
 _EMPTY = np.zeros(0, np.int64)
 
 
@@ -29,6 +30,10 @@ def expand(entries: list[Entry], shift: int) -> tuple[np.ndarray, np.ndarray]:
         cells.append(((offsets >> shift)[:, None] + np.arange(nbytes >> shift)).ravel())
         stamps.append((agents | np.repeat([entry[3] for entry in alike], counts)).repeat(nbytes >> shift))
     return np.concatenate(cells), np.concatenate(stamps)
+
+
+def _batches(entries: list[Entry]) -> list[list[Entry]]:
+    return [entries[first : first + _BATCH] for first in range(0, len(entries), _BATCH)]
 
 
 class ReadLog:
@@ -49,7 +54,8 @@ class ReadLog:
     def sort(self) -> None:
         if self.recent:
             entries, self.recent = self.recent, []
-            self.extend(*expand(entries, self.shift))
+            for batch in _batches(entries):
+                self.extend(*expand(batch, self.shift))
 
     def extend(self, cells: np.ndarray, stamps: np.ndarray) -> None:
         if self._reader is None:
@@ -92,14 +98,15 @@ class ReadLog:
             reads = self.stamps & STORE == 0
             self._retire(self.cells[reads], self.stamps[reads])
         self.clear()
-        if len(self._retired) > _LONGEST_LIST // 4:
+        if len(self._retired) > _LONGEST_LIST:
             self.by_other_clusters()
 
     def by_other_clusters(self) -> np.ndarray | None:
         """For each cell, the stamp of a read by an earlier cluster, or 0."""
         if self._retired:
             entries, self._retired = self._retired, []
-            self._retire(*expand(entries, self.shift))
+            for batch in _batches(entries):
+                self._retire(*expand(batch, self.shift))
         return self._by_other_clusters
 
     def _retire(self, cells: np.ndarray, stamps: np.ndarray) -> None:

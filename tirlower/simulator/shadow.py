@@ -109,9 +109,6 @@ class Shadow:
         cells = self._cells(access.offsets, access.nbytes)
         data = self.memory.view(UNSIGNED[1 << self.shift])
         payload = payload.reshape(-1).view(data.dtype).reshape(cells.shape)
-        if not self.memory.is_checked:
-            data[cells] = payload
-            return 0
         agents = access.agents[:, None]
         mine = agents | stamp
         # A whole tile is one slice, which is far cheaper than an index for each cell.

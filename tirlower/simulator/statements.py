@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tirlower.errors import SimulationError
 from tirlower.simulator import buffers, control
@@ -164,6 +165,11 @@ _COMPILERS: dict[str, Callable[[Compiler, Any], Code]] = {
 
 
 def compile_kernel(name: str, func: Any) -> Program:
+    # Warp buffers are registers and shuffles, which this step of TVM's code generation spells out.
+    try:
+        (func,) = tvm.tirx.transform.LowerWarpMemory()(tvm.IRModule({name: func})).functions.values()
+    except RuntimeError as error:
+        raise SimulationError(f"TVM cannot lower the warp buffers of {name}: {error}") from error
     compiler = Compiler(name, is_host=False)
     program = compiler.scope.program
     program.parameters = [compiler.scope.define(parameter) for parameter in func.params]

@@ -74,9 +74,11 @@ class TensorMap:
                 f"{name}. Use rows as wide as the swizzle."
             )
 
-    def clip(self, corner: list[int]) -> Box | None:
+    def clip(self, corner: list[int], is_store: bool = False) -> Box | None:
+        """A load stops at the edge exactly. A store, as seen on an H100, runs on to the next multiple of 16 bytes."""
+        shape = [self.shape[0] + -self.shape[0] % (16 // self.itemsize) * is_store, *self.shape[1:]]
         lows = [max(0, start) for start in corner]
-        highs = [min(*limits) for limits in zip(self.shape, map(int.__add__, corner, self.box), strict=True)]
+        highs = [min(*limits) for limits in zip(shape, map(int.__add__, corner, self.box), strict=True)]
         if any(map(int.__ge__, lows, highs)):
             return None
         rows = np.array(self.offset + lows[0] * self.itemsize)

@@ -95,8 +95,11 @@ def one_product(n, dtype="bfloat16", span=128, transposed=(False, False), swap_o
     return main, [*(x.astype(DTYPES[dtype]) for x in stored), np.zeros((64, n), "float32")], left @ right.T
 
 
-def copy_box(shape, box, corner, span=0):
-    """Load a box of int32, dump shared memory, and store the box to a second tensor. Axes are innermost first."""
+def copy_box(shape, box, corner, span=0, edge=None):
+    """Load a box of int32, dump shared memory, and store the box to a second tensor. Axes are innermost first.
+
+    With `edge`, the second tensor's map has rows of only that many elements.
+    """
     rank, count = len(shape), int(np.prod(box))
     strides = [int(4 * np.prod(shape[:axis])) for axis in range(1, rank)]
     load = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -104,16 +107,17 @@ def copy_box(shape, box, corner, span=0):
     prefetch = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global"
     whole, evict_normal = tuple(shape[::-1]), 0x1000000000000000
 
-    def encode(tensor_map, tensor):
+    def encode(tensor_map, tensor, row=None):
         options = {"descriptor_dtype": "int32", "rank": rank, "swizzle": SPANS.index(span)}
-        return T.tensormap_encode_tiled(tensor_map, tensor.data, *shape, *strides, *box, *[1] * rank, **options)
+        sizes = row or shape[0], *shape[1:], *strides, *box, *[1] * rank
+        return T.tensormap_encode_tiled(tensor_map, tensor.data, *sizes, **options)
 
     @T.prim_func(s_tir=True)
     def main(X: T.Buffer(whole, "int32"), Y: T.Buffer(whole, "int32"), Dump: T.Buffer((count,), "int32")):
         x_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         encode(x_map, X)
         y_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        encode(y_map, Y)
+        encode(y_map, Y, edge)
         _ = T.launch_thread("threadIdx.x", 1)
         tile = T.alloc_buffer((count + 2,), "int32", scope="shared.dyn", align=1024)
         T.ptx.mbarrier.init.shared.b64(T.address_of(tile[count]), T.uint32(1))

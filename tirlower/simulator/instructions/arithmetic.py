@@ -95,6 +95,7 @@ _FUNCTIONS |= {
         "__clz": "clz",
         "__ffs": "cuda.ffs_u32",
         "__expf": "exp",
+        "__tanhf": "tanh",
         "__fdividef": "cuda.fdividef",
         **{f"{name}f": name for name in ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "pow")},
     }.items()

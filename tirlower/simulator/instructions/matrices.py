@@ -13,7 +13,19 @@ from tirlower.simulator.reports import Site
 from tirlower.simulator.scope import callee
 from tirlower.simulator.shadow import Access
 from tirlower.simulator.threads import Closure, Group, Lanes
-from tirlower.simulator.values import ADDRESS, FLOAT, UNSIGNED, WORD, Value, at, is_float, parse_type, spread, stack
+from tirlower.simulator.values import (
+    ADDRESS,
+    FLOAT,
+    UNSIGNED,
+    WORD,
+    Type,
+    Value,
+    at,
+    is_float,
+    parse_type,
+    spread,
+    stack,
+)
 
 _HALF = UNSIGNED[2]
 
@@ -235,3 +247,32 @@ def _legacy_mma(call: Call) -> Closure:
         c.registers.store_as(group, c.offset(group), result, parse_type(f"{types[2].name}x4"), site)
 
     return multiply
+
+
+@instruction("mma_fill", "mma_fill_legacy")
+def _legacy_fill(call: Call) -> Closure:
+    count, place, site = int(call.args[0]), _registers_at(call, 1), call.site("mma fill")
+    dtype = place.registers.dtype
+
+    def fill(group: Group) -> None:
+        place.registers.store_as(group, place.offset(group), np.zeros((count, 1), dtype), Type(dtype, count), site)
+
+    return fill
+
+
+@instruction("mma_store", "mma_store_legacy")
+def _legacy_store(call: Call) -> Closure:
+    """Two m16n8 accumulators, side by side."""
+    if (int(call.args[0]), int(call.args[1])) != (16, 16):
+        raise call.scope.unknown("an mma_store that is not 16 by 16")
+    place, site = _registers_at(call, 3), call.site("mma store", call.args[2])
+    address, stride, dtype = call.pointer(call.args[2]), call.scope.expression(call.args[5]), place.registers.dtype
+
+    def store(group: Group) -> None:
+        lane = np.arange(group.block.threads) & 31
+        for i, value in enumerate(place.registers.load_as(group, place.offset(group), Type(dtype, 8), site)):
+            index = (lane // 4 + i % 4 // 2 * 8) * stride(group) + i // 4 * 8 + lane % 4 * 2 + i % 2
+            where = buffers.advance(address(group), index, dtype.itemsize)
+            memory.store(group, where, value, dtype, 1, dtype.itemsize, site)
+
+    return store

@@ -102,6 +102,7 @@ def _global_side(call: Call, address: str) -> Corner:
             return tensor_map, tensor_map.clip([0])
 
         return row
+    is_store = address == "dst_mem"
     pointer, coordinates = _scalar(call.address("tmap")), call.operands("coords", np.dtype("int32"))
 
     def box(group: Group, site: Site) -> tuple[TensorMap, Box | None]:
@@ -111,9 +112,19 @@ def _global_side(call: Call, address: str) -> Corner:
             raise group.fault(site, f"the operand is not an encoded tensor map of rank {len(corner)}")
         if corner[0] * tensor_map.itemsize % 16:
             raise group.fault(site, f"the box at {corner} is misaligned: rows must start on a multiple of 16 bytes")
-        if address == "dst_mem" and min(corner) < 0:
+        if is_store and min(corner) < 0:
             raise group.fault(site, f"the box at {corner} is out of bounds: a store takes no negative coordinate")
-        inside = tensor_map.clip(corner)
+        inside, row = tensor_map.clip(corner, is_store), tensor_map.shape[0] * tensor_map.itemsize
+        if inside and corner[0] * tensor_map.itemsize + inside.row_bytes > row:
+            region, last = tensor_map.memory, inside.rows + inside.row_bytes - 1
+            if last.max() >= region.end or (
+                isinstance(region.writable, np.ndarray) and not region.writable[last].all()
+            ):
+                problem = (
+                    f"a store is out of bounds: TMA clips rows only to whole 16 bytes, so it writes {-row % 16} bytes "
+                    f"past the {row} of each row of {region.name}"
+                )
+                raise group.fault(site, problem)
         if inside:
             memory.locate(group, tensor_map.memory.address + inside.rows.item(-1), inside.row_bytes, 1, site)
         return tensor_map, inside
