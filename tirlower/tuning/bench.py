@@ -1,6 +1,5 @@
 """Run candidates on the user's arguments without changing them: torch tensors on the GPU, NumPy arrays simulated."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,10 @@ from tirlower.driver.kernel import Kernel
 from tirlower.errors import ArgumentError
 from tirlower.ir.nodes import find
 from tirlower.schedules.arrays import array_module, as_type
+from tirlower.tuning.timing import measure
 
 _TOLERANCE = 2e-2  # of an element's size plus the output's usual size: a few roundings of bfloat16
 _SAMPLES = 15
-_PAUSE_CYCLES = 2_000_000
-_FLUSH_BYTES = 256 << 20
 
 
 class Bench:
@@ -83,16 +81,6 @@ class Bench:
 
 
 def time_on_gpu(kernel: Kernel, arguments: Sequence[Any]) -> float:
-    """The median microseconds of a call with a cold L2. A pause on the GPU keeps the launch out of each sample."""
-    torch, device = array_module(arguments[-1]), arguments[-1].device
-    with torch.cuda.device(device):
-        flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-        samples = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_SAMPLES)]
-        for start, end in samples:
-            torch.cuda._sleep(_PAUSE_CYCLES)
-            flush.zero_()
-            start.record()
-            kernel(*arguments)
-            end.record()
-        torch.cuda.synchronize()
-    return 1000 * float(statistics.median(start.elapsed_time(end) for start, end in samples))
+    """The median microseconds of a call with a cold L2."""
+    with array_module(arguments[-1]).cuda.device(arguments[-1].device):
+        return 1e6 * measure({"kernel": lambda: kernel(*arguments)}, _SAMPLES)["kernel"]
