@@ -1,0 +1,111 @@
+"""Everything that can be said of one lowering, gathered once for the terminal, for JSON and for the page."""
+
+import dataclasses
+import math
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tirlower.driver.build import build, remarks_in, trace
+from tirlower.driver.codegen import kernels_of
+from tirlower.driver.kernel import Kernel
+from tirlower.driver.pipeline import Pipeline
+from tirlower.driver.source import Source, resumable
+from tirlower.driver.target import DEFAULT_TARGET, TargetLike
+from tirlower.driver.trace import Trace
+from tirlower.errors import TirlowerError, TirlowerWarning
+from tirlower.ir.arena import SharedMemory, shared_memory
+from tirlower.ir.nodes import constant, find
+from tirlower.ir.remarks import Remark
+from tirlower.ir.tile_kernel import Axis
+from tirlower.reports.links import Link, links
+from tirlower.reports.requests import Request, requests
+from tirlower.reports.timeline import ALLOCATE, COMMIT, USE, Event, timeline
+
+
+@dataclass(frozen=True, eq=False)
+class KernelExplanation:
+    name: str
+    threads: int | None  # in a CTA, unless the launch decides
+    registers: int | None  # of a thread at the launch, as ptxas counts them
+    memory: SharedMemory
+    events: list[Event]
+    links: list[Link]
+    requests: list[Request]
+
+    def as_dict(self) -> dict[str, Any]:
+        position: dict[Event | None, int] = {event: at for at, event in enumerate(self.events)}
+        return {
+            "name": self.name,
+            "threads": self.threads,
+            "registers": self.registers,
+            "shared_memory": dataclasses.asdict(self.memory),
+            "requests": [dataclasses.asdict(request) for request in self.requests],
+            "timeline": [
+                {"role": event.role, "loops": [loop.label for loop in event.loops], "label": event.label}
+                for event in self.events
+            ],
+            "syncs": [
+                dataclasses.asdict(link.sync)
+                | {f"{end}_event": position.get(getattr(link, end)) for end in ("at", "earlier", "later")}
+                for link in self.links
+            ],
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """If a pass or the compiler failed, `error` says why, and the rest describes the last module that there was."""
+
+    trace: Trace
+    kernels: list[KernelExplanation]
+    remarks: list[Remark]
+    compiled: Kernel | None
+    error: TirlowerError | None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return {
+            "kernels": [kernel.as_dict() for kernel in self.kernels],
+            "remarks": [dataclasses.asdict(remark) for remark in self.remarks],
+            "passes": [step.summary() for step in self.trace.steps],
+            "error": None if self.error is None else str(self.error),
+        }
+
+
+def explain(source: Source, target: TargetLike = DEFAULT_TARGET, *, pipeline: Pipeline | None = None) -> Explanation:
+    """Lower and compile `source` as `tirlower.build` would, and keep the reasons."""
+    record = trace(source, target, pipeline=pipeline)
+    compiled, error = None, record.error
+    if error is None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TirlowerWarning)  # the remarks are part of the result
+                compiled = build(resumable(record.module, record.steps[-1].name), target, pipeline=pipeline)
+        except TirlowerError as failure:
+            error = failure
+    typed = next((step.previous for step in record.steps if step.name == "LowerToPtx"), None) or record.steps[-1]
+    functions, asked = kernels_of(typed.module), requests(record)
+    if len(asked) != len(functions):  # some kernels have no tiles, so the requests cannot be told apart
+        asked = [[request for each in asked for request in each], *([] for _ in functions)]
+    log = "" if compiled is None else compiled.compiler_log
+    kernels = [_kernel(name, func, each, log) for (name, func), each in zip(functions.items(), asked, strict=False)]
+    remarks = remarks_in(record.module) if compiled is None else compiled.remarks
+    return Explanation(record, kernels, remarks, compiled, error)
+
+
+def _kernel(name: str, func: tirx.PrimFunc, asked: list[Request], log: str) -> KernelExplanation:
+    events = timeline(func)
+    found = links(events)
+    ends = {end for link in found for end in (link.earlier, link.later)}
+    shown = [event for event in events if event in ends or event.action not in (ALLOCATE, USE, COMMIT)]
+    axes = [axis for stmt in find(func.body, tirx.AttrStmt) if (axis := Axis.match(stmt))]
+    sides = {axis.tag: constant(axis.extent) or 0 for axis in axes if axis.tag.startswith("threadIdx")}
+    used = re.search(rf"entry function '{re.escape(name)}'.*?Used (\d+) registers", log, re.DOTALL)
+    registers = int(used[1]) if used else None
+    return KernelExplanation(
+        name, math.prod(sides.values()) or None, registers, shared_memory(func), shown, found, asked
+    )
