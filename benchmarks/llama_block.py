@@ -8,7 +8,7 @@ folded     the same after TVM's FuseTransposeMatmul, which spares it a copy of e
 static     folded, and compiled for one token alone, so that dlight uses its GEMV
 
 Ours must be at most 5% slower than the better of the first two at every length, and twice as fast at 4096. A module
-compiled for one token is held against `static`. All sides use one NVRTC; only the stock ones have TVM's fast math.
+compiled for one token is held against `static`. All sides use one NVRTC, with fast math as TVM has it.
 """
 
 import argparse
@@ -36,6 +36,7 @@ from tirlower.driver.nvrtc import compile_cuda
 
 HIDDEN, HEADS, INTERMEDIATE = 4096, 32, 11008
 _TOKENS = (1, 128, 1001, 4096)  # at 1001, TMA cannot address the rows of the attention matrix
+_STOCK_TARGET = {"kind": "cuda", "arch": "sm_90", "max_shared_memory_per_block": 48 * 1024}
 _PEERS = {"ours": ("stock", "folded"), "ours, static": ("static",)}
 _TOLERANCE = 3e-3  # of the norm; rounding to float16 at each step gives about a fifth of it
 _MOST_SLOWDOWN = 1.05
@@ -54,7 +55,7 @@ def compile_stock(side: str, path: Path) -> Path:
     mod = block(static=side == "static")
     if side != "stock":
         mod = relax.transform.FuseTransposeMatmul()(mod)
-    executable = tvm.compile(mod, tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm"))
+    executable = tvm.compile(mod, tvm.target.Target(_STOCK_TARGET, host="llvm"))
     for library in executable.mod.imports:
         for device in library.imports:
             binary(str(device.inspect_source("cuda")))  # without a driver, TVM has not asked for it
@@ -65,7 +66,7 @@ def compile_stock(side: str, path: Path) -> Path:
 def compile_sides(folder: Path, meanwhile: Callable[[], None]) -> dict[str, Any]:
     workers = min(len(os.sched_getaffinity(0)), 12)
     with (
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+        ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool,  # workers never use the GPU
         ThreadPoolExecutor(1) as background,
     ):
         peers = [side for sides in _PEERS.values() for side in sides]

@@ -31,13 +31,14 @@ def build(
     pipeline: Pipeline | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     strict: bool = False,
-    nvrtc_options: Sequence[str] = (),
+    nvrtc_options: Sequence[str] = ("--use_fast_math",),
 ) -> Model:
     """Fuse a Relax module, and build a kernel for each of its functions. It needs no GPU.
 
-    expected_m   The usual number of rows of the matmuls whose rows are symbolic. Each then has one tiling, not four.
-    executor     Builds the kernels, each as one task. A ProcessPoolExecutor builds them in parallel.
-    dump_dir     Gets a folder for each kernel.
+    expected_m      The usual value of a matmul's symbolic number of rows. Each then has one tiling, not up to four.
+    executor        Builds the kernels, each as one task. A ProcessPoolExecutor builds them in parallel.
+    dump_dir        Gets a folder for each kernel.
+    nvrtc_options   By default fast math is on, as it is in TVM's own pipeline.
 
     The other keywords are those of `tirlower.build`.
     """

@@ -1,5 +1,6 @@
 """Schedule and build one function of a Relax module. The work can be sent to another process."""
 
+import json
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from tirlower.ir.nodes import constant, find, variables
 
 # Those of TVM's own CUDA pipeline.
 _DLIGHT_RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
+_STATIC_SHARED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,12 @@ class Builder:
         return self._by_dlight(func)
 
     def _by_dlight(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        # Without the limit, dlight assumes the same one, and logs a warning each time.
+        target = parse_target({"max_shared_memory_per_block": _STATIC_SHARED_BYTES, **json.loads(self.target)})
         failure = "no rule applies"
         for name in _DLIGHT_RULES:
             try:
-                with parse_target(self.target) as target:
+                with target:
                     sch = getattr(dlight.gpu, name)().apply(func, target, False)
             except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError) as error:
                 failure = f"its rule {name} says: {message_of(error)}"  # a rule may accept a function, and then fail

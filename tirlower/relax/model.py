@@ -78,7 +78,7 @@ def _view(tensor: tvm_ffi.Tensor) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, dtype)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 def _to_numpy(result: Any) -> Any:
