@@ -1,6 +1,7 @@
 """The lowering passes, one to a file."""
 
 from tirlower.passes.alias_epilogue_input import AliasEpilogueInput
+from tirlower.passes.approximate_math import ApproximateMath
 from tirlower.passes.base import Fact, LoweringPass
 from tirlower.passes.defer_stores import DeferStores
 from tirlower.passes.form_channels import FormChannels
@@ -20,10 +21,12 @@ from tirlower.passes.record_signature import RecordSignature
 from tirlower.passes.skip_empty_launches import SkipEmptyLaunches
 from tirlower.passes.specialize_warps import SpecializeWarps
 from tirlower.passes.split_host_device import SplitHostDevice
+from tirlower.passes.stagger_warpgroups import StaggerWarpgroups
 from tirlower.passes.thread_sync import ThreadSync
 
 __all__ = [
     "AliasEpilogueInput",
+    "ApproximateMath",
     "DeferStores",
     "Fact",
     "FormChannels",
@@ -44,5 +47,6 @@ __all__ = [
     "SkipEmptyLaunches",
     "SpecializeWarps",
     "SplitHostDevice",
+    "StaggerWarpgroups",
     "ThreadSync",
 ]

@@ -14,10 +14,10 @@ from tvm_ffi import structural_equal
 
 from tirlower.analysis.tile_facts import Facts
 from tirlower.hardware import SWIZZLE_SPANS
-from tirlower.ir.annotations import ELEMENTWISE, SPECIALIZE
-from tirlower.ir.nodes import constant, dtype_of, element_bytes, is_shared, variables
+from tirlower.ir.annotations import DEFER_STORES, ELEMENTWISE, SPECIALIZE
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, is_shared
 from tirlower.ir.tile_kernel import TileKernel
-from tirlower.ir.tile_ops import Nest, TileLoad, TileStore, leaves, move_tile, scopes, without_allocations
+from tirlower.ir.tile_ops import Nest, TileLoad, TileStore, leaves, move_tile, scopes, users_of, without_allocations
 from tirlower.passes.base import Fact
 from tirlower.passes.tile_pass import Context, TilePass
 
@@ -28,6 +28,8 @@ class AliasEpilogueInput(TilePass):
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:
         if kernel.requests.get(SPECIALIZE) == 2:  # each team needs staging bytes that the other never touches
             return kernel
+        if DEFER_STORES in kernel.requests:  # the two will share registers instead
+            return kernel
         body = kernel.body
         while (aliased := _alias_one(body, context.facts)) is not None:
             body = aliased
@@ -35,19 +37,16 @@ class AliasEpilogueInput(TilePass):
 
 
 def _alias_one(body: tirx.Stmt, facts: Facts) -> tirx.Stmt | None:
-    def users(tile: tirx.Buffer) -> list[tirx.Stmt]:
-        return [step for step in leaves(body) if tile in variables(step) and not isinstance(step, tirx.AllocBuffer)]
-
     for step in leaves(body):
         nest = Nest.match(step)
         if nest is None or nest.kind != ELEMENTWISE or nest.guard is not None or not is_shared(nest.store.buffer):
             continue
         output = nest.store.buffer
-        first, *stores = users(output)
+        first, *stores = users_of(output, body)
         if not first.same_as(step) or len(stores) != 1 or not TileStore.match(stores[0]):
             continue
         for read in nest.loads:
-            steps = users(read.source) if is_shared(read.source) else []
+            steps = users_of(read.source, body) if is_shared(read.source) else []
             if len(steps) != 2 or not TileLoad.match(steps[0]):
                 continue
             start = _first_column(nest, read, _loops_between(body, steps[0], step, stores[0]), facts)

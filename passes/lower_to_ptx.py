@@ -13,7 +13,7 @@ from tvm import ir, sym, tirx
 from tvm.script import tirx as T
 
 from tirlower.errors import TirlowerError
-from tirlower.hardware import WARP_THREADS
+from tirlower.hardware import WARP_THREADS, WARPGROUP_THREADS
 from tirlower.ir import ops
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, pointee, rewrite, sequence
 from tirlower.ir.operation import Operation
@@ -145,6 +145,16 @@ def _(op: ops.NamedBarrier) -> Steps:
 
 
 @_instructions.register
+def _(op: ops.AwaitTurn) -> Steps:
+    return [T.ptx["bar.sync"](_u32(op.barrier_id), _u32(2 * WARPGROUP_THREADS))]
+
+
+@_instructions.register
+def _(op: ops.PassTurn) -> Steps:
+    return [T.ptx["bar.arrive"](_u32(op.barrier_id), _u32(2 * WARPGROUP_THREADS))]
+
+
+@_instructions.register
 def _(op: ops.ChannelInit) -> Steps:
     return [T.ptx["mbarrier.init.shared.b64"](_address(op.barrier), _u32(op.arrivals))]
 
@@ -223,7 +233,8 @@ def _(op: ops.StoreMatrix) -> Steps:
         allocation, packed = _registers("packed", len(op.values) // 2)
         pairs = zip(packed, op.values[::2], op.values[1::2], strict=True)
         steps = [allocation, *(_round_pair(*pair, dtype_of(pointee(op.row))) for pair in pairs)]
-    return [*steps, T.ptx[f"stmatrix.sync.aligned.m8n8.x{len(packed)}.shared.b16"](_address(op.row), *packed)]
+    shape = f"x{len(packed)}{'.trans' if isinstance(op, ops.StoreMatrixTransposed) else ''}"
+    return [*steps, T.ptx[f"stmatrix.sync.aligned.m8n8.{shape}.shared.b16"](_address(op.row), *packed)]
 
 
 @_instructions.register

@@ -58,10 +58,10 @@ class SpecializeWarps(TilePass):
         shared = [allocation for allocation in find(kernel.body, tirx.AllocBuffer) if is_shared(allocation.buffer)]
         body = without_allocations(kernel.body, {allocation.buffer for allocation in shared})
         dependences = Dependences(body)
-        producers = [
-            [acquire, *leaves(fill)]
-            for acquire, fill in zip(filter(ChannelAcquire.match, leaves(body)), fills, strict=True)
-        ]
+        by_channel: dict[tirx.Buffer, list[tirx.Stmt]] = {}
+        for acquire, fill in zip(filter(ChannelAcquire.match, leaves(body)), fills, strict=True):
+            by_channel.setdefault(pointee(fill.value).source, []).extend([acquire, *leaves(fill)])
+        producers = list(by_channel.values())
         produced = {step for steps in producers for step in steps}
         compute = dependences.slice(step for step in leaves(body) if step not in produced and not _is_scalar(step))
         if teams == 2 and _can_alternate(kernel, context):
@@ -113,7 +113,7 @@ def _is_scalar(step: tirx.Stmt) -> bool:
 
 
 def _producer(steps: list[tirx.Stmt], dependences: Dependences) -> tirx.Stmt:
-    names = ", ".join(tile.name for step in steps if (tile := loaded_tile(step)) is not None)
+    names = ", ".join(dict.fromkeys(tile.name for step in steps if (tile := loaded_tile(step)) is not None))
     for step in dependences.needed_by(steps) - set(steps):
         if is_tile_op(step) and (tile := written_buffer(step)) is not None:
             raise ScheduleError(

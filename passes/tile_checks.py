@@ -6,6 +6,7 @@ from tvm_ffi import structural_equal
 from tirlower.errors import ScheduleError
 from tirlower.hardware import MMA_COLUMN_STEP, MMA_DEPTH_BYTES, MMA_MAX_COLUMNS, MMA_ROWS, SWIZZLE_SPANS
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, is_shared, sequence, variables
+from tirlower.ir.scalars import is_scalar
 from tirlower.ir.tile_ops import (
     Nest,
     TileLoad,
@@ -90,8 +91,7 @@ def check_scalar_step(stmt: tirx.Stmt) -> None:
     tiles = [load.source for load in find(stmt, ir.TensorLoad) if load.source.scope() != "global"]
     if isinstance(stmt, tirx.BufferStore):
         tiles.append(stmt.buffer)
-    is_scalar = all(tile.scope() == "local" and [constant(n) for n in tile.shape] == [1] for tile in tiles)
-    if not is_scalar or not isinstance(stmt, tirx.Bind | tirx.BufferStore):
+    if not all(map(is_scalar, tiles)) or not isinstance(stmt, tirx.Bind | tirx.BufferStore):
         text = str(stmt).strip().splitlines()[-1]
         raise ScheduleError(
             f"`{text}` is in a kernel of tile operations, but in none of them. "

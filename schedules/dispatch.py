@@ -11,6 +11,7 @@ Each test appears only when the size or stride is symbolic.
 
 import dataclasses
 import json
+import math
 
 from tvm import ir, s_tir, tirx
 
@@ -23,6 +24,7 @@ from tirlower.schedules.config import Config, ConfigLike, whole_number
 from tirlower.schedules.nests import guarded
 from tirlower.schedules.problem import Problem
 from tirlower.schedules.product import Product, as_expr, distinct, realigned, tma_condition
+from tirlower.schedules.split_k import SplitProduct
 from tirlower.schedules.tiling import TiledKernel
 
 _PLANS = "tirlower.plans"  # a PrimFunc attribute: the problem and Config of each kernel, as JSON
@@ -34,7 +36,7 @@ _USUAL_BATCHES = 8
 
 _UNALIGNED = "A stride is no positive multiple of 16 bytes. Pad the rows, or build with strided=True."
 
-_CALL_OPERATIONS = 12  # exp, erf and the like, in multiply-adds
+_CALL_OPERATIONS = 8  # exp, erf and the like, in multiply-adds
 
 
 def schedule_product(
@@ -54,9 +56,12 @@ def schedule_product(
     remarks: list[Remark] = []
 
     def kernel(variant: Product, plan: planner.Plan) -> tirx.Stmt:
-        kernels.append(TiledKernel(variant, plan.choice, f"_{len(kernels)}" if kernels else ""))
+        split = SplitProduct(variant, plan.choice) if plan.choice.split_k > 1 else None
+        kernels.append(
+            TiledKernel(split.parts if split else variant, plan.choice, f"_{len(kernels)}" if kernels else "")
+        )
         remarks.extend(plan.remarks)
-        return kernels[-1].body
+        return split.around(kernels[-1].body) if split else kernels[-1].body
 
     sizes = [product.batches, product.m, product.n]
     if any(constant(size) == 0 for size in sizes):
@@ -117,8 +122,8 @@ def _refusal(message: str) -> tirx.Stmt:
 
 def _modest(plan: planner.Plan, config: Config) -> planner.Plan:
     """A plan for a rare case. It counts on nothing that needs TMA: neither multicast nor aliasing."""
-    single = config.replace(cluster_m=1, cluster_n=1, ping_pong=bool(config.ping_pong))
-    return planner.rank(dataclasses.replace(plan.problem, aliased=()), single)[0]
+    single = config.replace(cluster_m=1, cluster_n=1, split_k=1, ping_pong=bool(config.ping_pong))
+    return planner.rank(dataclasses.replace(plan.problem, aliased=(), static_depth=False), single)[0]
 
 
 def _moved(product: Product) -> list[tirx.Buffer]:
@@ -148,6 +153,11 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
     def is_threaded(operand: ir.TensorLoad) -> bool:
         return not by_tma(operand.source) or (element_bytes(operand) == 1 and product.is_transposed(operand))
 
+    def pitch(tensor: tirx.Buffer) -> int:
+        elements = constant(tensor.strides[-2] if len(tensor.strides) > 1 else tensor.shape[-1])
+        return math.gcd((elements or 0) * element_bytes(tensor), hardware.CACHE_LINE_BYTES)
+
+    axes = product.axes
     hosts = [dtype_of(load) for load in product.tile_inputs() if by_tma(load.source)]
     staged = [out.buffer for out in product.outputs if product.is_staged(out.buffer, out.indices)]
     aliased = [
@@ -168,6 +178,11 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         outputs=tuple(map(element_bytes, staged)),
         inputs=tuple(map(element_bytes, product.tile_inputs())),
         aliased=tuple(aliased),
+        vectors=tuple(element_bytes(load) for axis in (axes.row, axes.column) for load in product.vector_inputs(axis)),
+        a_pitch=pitch(product.a.source),
+        b_pitch=pitch(product.b.source),
+        static_depth=bool(constant(product.k)),
+        static_tiles=all(constant(side) is not None for side in (product.batches, product.m, product.n)),
         epilogue_operations=len(arithmetic) + _CALL_OPERATIONS * len(find(values, (ir.Call, tirx.Div))),
         grouped=product.routing is not None,
         row_alignment=product.routing.row_alignment if product.routing else 0,

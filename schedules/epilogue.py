@@ -1,18 +1,18 @@
 """Write a tile's epilogue from its expressions. What a load depends on decides how it travels.
 
-    a row alone          into registers, before the product, which hides its latency
-    a column alone       into registers, a chunk at a time
-    a row and a column   through shared memory, if it is laid out like the output
-    anything else        straight from global memory
+    the accumulator's row alone       into registers, before the product, which hides its latency
+    the accumulator's column alone    into shared memory, before the product
+    both                              through shared memory, if it is laid out like the output
+    anything else                     straight from global memory
 
-The output leaves in chunks of `store_columns` columns, each through a staging tile.
+The output leaves in chunks of `store_columns` of the accumulator's columns, each through a staging tile.
 """
 
 from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.ir.nodes import dtype_of, rewrite, sequence, substitute, variables
+from tirlower.ir.nodes import dtype_of, rewrite, sequence, substitute
 from tirlower.schedules.nests import NestWriter, guarded, padded, within
 from tirlower.schedules.problem import Choice
 from tirlower.schedules.product import Product, index_var, same
@@ -22,27 +22,38 @@ class Epilogue:
     def __init__(
         self, product: Product, choice: Choice, writer: NestWriter, acc: tirx.Buffer, corner: dict[tirx.Var, Any]
     ) -> None:
-        self._product, self._choice, self._writer = product, choice, writer
-        self._i, self._j, self._chunk = index_var("i"), index_var("j"), index_var("chunk")
-        self._chunks = choice.tile_n // choice.store_columns
+        self._product, self._choice, self._writer, self._corner = product, choice, writer, corner
+        self._i, self._j, self._chunk = index_var("i"), index_var("j"), index_var("chunk")  # in the accumulator
+        self._chunks = choice.mma_columns // choice.store_columns
         self._looped = self._chunks > 1 or choice.store_slots > 1
-        self._extents = {self._i: choice.tile_m, self._j: choice.store_columns}
-        axes = product.axes
-        in_tile = self._chunk * choice.store_columns + self._j if self._looped else self._j
+        self._column = self._chunk * choice.store_columns + self._j if self._looped else self._j
+        axes, sides = product.axes, [(self._i, choice.mma_rows), (self._j, choice.store_columns)]
+        self._extents = dict(reversed(sides) if choice.swap else sides)  # in the output's order
+        self._down, self._across = (axes.column, axes.row) if choice.swap else (axes.row, axes.column)
         self._element = corner | {
-            axes.row: corner[axes.row] + self._i,
-            axes.column: corner[axes.column] + in_tile,
-            axes.total: acc[self._i, in_tile],
+            self._down: corner[self._down] + self._i,
+            self._across: corner[self._across] + self._column,
+            axes.total: acc[self._i, self._column],
         }
         self._fetched: list[tuple[ir.TensorLoad, ir.Expr]] = []
 
     def before_product(self) -> list[tirx.Stmt]:
-        return self._vectors(self._product.axes.row, self._i)
+        product, i, j = self._product, self._i, self._j
+        whole = self._corner | {self._across: self._corner[self._across] + j}
+        return [
+            *(
+                self._fetch(load, whole, {j: self._choice.mma_columns}, "shared", [self._column])
+                for load in product.vector_inputs(self._across)
+            ),
+            *(
+                self._fetch(load, self._element, {i: self._choice.mma_rows}, "local", [i])
+                for load in product.vector_inputs(self._down)
+            ),
+        ]
 
     def stores(self) -> tirx.Stmt:
-        product = self._product
-        nests = [self._fetch(load, self._extents, "shared") for load in product.tile_inputs()]
-        nests += self._vectors(product.axes.column, self._j)
+        product, extents = self._product, self._extents
+        nests = [self._fetch(load, self._element, extents, "shared", list(extents)) for load in product.tile_inputs()]
         # Every value is computed before the first leaves, because an output may be one of the inputs.
         staged = [self._stage(out) for out in product.outputs if product.is_staged(out.buffer, out.indices)]
         nests += [compute for compute, _ in staged]
@@ -52,21 +63,19 @@ class Epilogue:
             return self._writer.pipelined(self._chunk, self._chunks, self._choice.store_slots, nests)
         return sequence(nests)
 
-    def _vectors(self, axis: tirx.Var, offset: tirx.Var) -> list[tirx.Stmt]:
-        axes = self._product.axes
-
-        def is_vector(load: ir.TensorLoad) -> bool:
-            others = [index for index in load.indices if not index.same_as(axis)]
-            return len(others) == len(load.indices) - 1 and variables(others) <= {axes.batch}
-
-        loads = filter(is_vector, self._product.epilogue_loads())
-        return [self._fetch(load, {offset: self._extents[offset]}, "local") for load in loads]
-
-    def _fetch(self, load: ir.TensorLoad, extents: dict[tirx.Var, int], scope: str) -> tirx.Stmt:
+    def _fetch(
+        self,
+        load: ir.TensorLoad,
+        at: dict[tirx.Var, Any],
+        extents: dict[tirx.Var, int],
+        scope: str,
+        read: list[ir.Expr],
+    ) -> tirx.Stmt:
+        """Bring `load` into a tile, of which the epilogue will then use element `read`."""
         name = load.source.name
         tile = self._writer.allocate(f"{name}_{scope}", list(extents.values()), dtype_of(load), scope)
-        self._fetched.append((load, tile[tuple(extents)]))
-        store = tirx.BufferStore(tile, padded(substitute(load, self._element), set(extents)), list(extents))
+        self._fetched.append((load, tile[tuple(read)]))
+        store = tirx.BufferStore(tile, padded(substitute(load, at), set(extents)), list(extents))
         return (self._writer.copy if scope == "shared" else self._writer.elementwise)(f"load_{name}", extents, store)
 
     def _value(self, output: tirx.BufferStore) -> ir.Expr:

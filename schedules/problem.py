@@ -1,7 +1,8 @@
 """What the planner knows of a product, and what the hardware allows for it. Plain numbers, and no IR."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tirlower import hardware
 from tirlower.schedules.config import Config
@@ -31,7 +32,12 @@ class Problem:
     outputs: tuple[int, ...] = (2,)  # the element size of each output
     inputs: tuple[int, ...] = ()  # the element size of each full-tile input of the epilogue
     aliased: tuple[int, ...] = ()  # the element size of each output that can overwrite an input's tile
+    vectors: tuple[int, ...] = ()  # the element size of each row or column vector of the epilogue
     epilogue_operations: int = 1
+    a_pitch: int = hardware.CACHE_LINE_BYTES  # the power of two, up to a cache line, on which every row starts
+    b_pitch: int = hardware.CACHE_LINE_BYTES
+    static_depth: bool = True  # K is known, and not zero
+    static_tiles: bool = True  # so are M, N and the batch
     grouped: bool = False  # whether a tile runs, and with which weights, depends on its rows
     row_alignment: int = 0  # if set, a tile's height must divide it
     threaded: bool = False  # TMA cannot address an operand, so threads load it
@@ -50,6 +56,8 @@ class Choice(NamedTuple):
     specialize: bool
     store_columns: int
     promote_columns: int
+    swap: bool = False
+    split_k: int = 1
     defer_stores: bool = False
     store_slots: int = 1
     stages: int = 1
@@ -64,6 +72,28 @@ class Choice(NamedTuple):
     def config(self) -> Config:
         return Config(**self._asdict())
 
+    @property
+    def mma_rows(self) -> int:
+        return self.tile_n if self.swap else self.tile_m
+
+    @property
+    def mma_columns(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@functools.lru_cache(maxsize=256)
+def tiled_problem(problem: Problem, split_k: int, tile_k: int) -> Problem:
+    """What the tiled kernel itself computes: with K split, a longer batch of plain float32 sums."""
+    if split_k == 1:
+        return problem
+    depth = ceil_div(problem.k, split_k * tile_k) * tile_k
+    plain: dict[str, Any] = {"outputs": (4,), "inputs": (), "aliased": (), "vectors": (), "epilogue_operations": 1}
+    return replace(problem, k=depth, batches=problem.batches * split_k, **plain)
+
 
 def stage_bytes(problem: Problem, choice: Choice) -> int:
     """Shared memory for one slot of the operand ring."""
@@ -73,13 +103,15 @@ def stage_bytes(problem: Problem, choice: Choice) -> int:
 
 def staging_bytes(problem: Problem, choice: Choice) -> int:
     """Shared memory for the epilogue's tiles."""
+    problem = tiled_problem(problem, choice.split_k, choice.tile_k)
     teams = 2 if choice.ping_pong else 1
     input_slots = max(choice.store_slots, teams)
     per_element = sum(problem.inputs) * input_slots
-    aliased = 0 if choice.ping_pong else sum(problem.aliased)
+    aliased = 0 if choice.ping_pong or choice.defer_stores else sum(problem.aliased)
     per_element += (sum(problem.outputs) - aliased) * choice.store_slots * teams
     barriers = len(problem.inputs) * input_slots * _SLOT_BARRIER_BYTES
-    return choice.tile_m * choice.store_columns * per_element + barriers
+    vectors = teams * (sum(problem.vectors) * choice.mma_columns + len(problem.vectors) * 2 * _SLOT_BARRIER_BYTES)
+    return choice.mma_rows * choice.store_columns * per_element + vectors + barriers
 
 
 def stages_that_fit(problem: Problem, choice: Choice) -> int:
@@ -88,26 +120,47 @@ def stages_that_fit(problem: Problem, choice: Choice) -> int:
 
 
 def accumulator_registers(choice: Choice) -> int:
-    columns = choice.tile_n + choice.promote * choice.promote_columns + choice.defer_stores * choice.tile_n // 2
-    return choice.tile_m * columns // (choice.warpgroups * hardware.WARPGROUP_THREADS)
+    columns = (
+        choice.mma_columns + choice.promote * choice.promote_columns + choice.defer_stores * choice.mma_columns // 2
+    )
+    return choice.mma_rows * columns // (choice.warpgroups * hardware.WARPGROUP_THREADS)
 
 
 def objection(problem: Problem, choice: Choice) -> str | None:
     """Why the hardware cannot run this choice, and the remedy. The depth of the ring is not judged."""
-    return _tile_objection(problem, choice) or _role_objection(choice) or _memory_objection(problem, choice)
+    return (
+        _form_objection(problem, choice)
+        or _tile_objection(problem, choice)
+        or _role_objection(choice)
+        or _memory_objection(problem, choice)
+    )
+
+
+def _form_objection(problem: Problem, choice: Choice) -> str | None:
+    if choice.swap and (problem.grouped or problem.block_scaled or problem.inputs):
+        return "swap does not go with groups, block scales or a full-tile input"
+    if choice.split_k > 1 and (problem.grouped or not problem.static_depth):
+        return "split_k needs a K that is known and not zero, and no groups"
+    if problem.block_scaled and ceil_div(problem.k, choice.tile_k) % choice.split_k:
+        return f"with block scales, split_k={choice.split_k} must divide the number of K tiles"
+    return None
 
 
 def _tile_objection(problem: Problem, choice: Choice) -> str | None:
-    tile_m, tile_n, tile_k = choice.tile_m, choice.tile_n, choice.tile_k
-    if tile_m % (hardware.MMA_ROWS * choice.warpgroups):
-        return f"tile_m={tile_m} must be a multiple of {hardware.MMA_ROWS} for each of {choice.warpgroups} warpgroup(s)"
-    if tile_n % hardware.MMA_COLUMN_STEP or tile_n > hardware.MMA_MAX_COLUMNS:
-        return f"tile_n={tile_n} must be a multiple of {hardware.MMA_COLUMN_STEP}, at most {hardware.MMA_MAX_COLUMNS}"
+    rows, columns, tile_m, tile_k = choice.mma_rows, choice.mma_columns, choice.tile_m, choice.tile_k
+    down, across = ("tile_n", "tile_m") if choice.swap else ("tile_m", "tile_n")
+    if rows % (hardware.MMA_ROWS * choice.warpgroups):
+        return f"{down}={rows} must be a multiple of {hardware.MMA_ROWS} for each of {choice.warpgroups} warpgroup(s)"
+    if columns % hardware.MMA_COLUMN_STEP or columns > hardware.MMA_MAX_COLUMNS:
+        return (
+            f"{across}={columns} must be a multiple of {hardware.MMA_COLUMN_STEP}, at most {hardware.MMA_MAX_COLUMNS}"
+        )
     depth, widest = tile_k * problem.operand_bytes, max(hardware.SWIZZLE_SPANS)
     if depth not in hardware.SWIZZLE_SPANS and depth % widest:
         return f"tile_k={tile_k} spans {depth} bytes, and must span 32, 64 or a multiple of {widest}"
-    if problem.b_transposed and problem.operand_bytes == 2 and tile_n % 16:
-        return f"tile_n={tile_n} must be a multiple of 16 when B is stored [K, N]"
+    is_contiguous = problem.a_transposed if choice.swap else problem.b_transposed
+    if is_contiguous and problem.operand_bytes == 2 and choice.promote_columns % 16:
+        return f"{across}={columns} must be a multiple of 16 when that operand is stored with K first"
     if problem.block_scaled and (SCALE_BLOCK % tile_k or not choice.promote):
         return f"block scales need promote=true and a tile_k that divides {SCALE_BLOCK}"
     if problem.row_alignment % tile_m:
@@ -115,12 +168,12 @@ def _tile_objection(problem: Problem, choice: Choice) -> str | None:
             f"a tile of {tile_m} rows could hold two groups, which start on any multiple of {problem.row_alignment}; "
             f"use a tile_m that divides {problem.row_alignment}"
         )
-    if tile_n % choice.promote_columns or choice.promote_columns % hardware.MMA_COLUMN_STEP:
-        return f"promote_columns={choice.promote_columns} must be a multiple of 8 that divides tile_n={tile_n}"
-    if choice.promote_columns != tile_n and not choice.promote:
-        return "promote_columns needs promote=true"
-    if tile_n % choice.store_columns or choice.store_columns % hardware.MMA_COLUMN_STEP:
-        return f"store_columns={choice.store_columns} must be a multiple of 8 that divides tile_n={tile_n}"
+    if columns % choice.promote_columns or choice.promote_columns % hardware.MMA_COLUMN_STEP:
+        return f"promote_columns={choice.promote_columns} must be a multiple of 8 that divides {across}={columns}"
+    if choice.promote_columns != columns and (not choice.promote or choice.swap):
+        return "promote_columns needs promote=true and swap=false"
+    if columns % choice.store_columns or choice.store_columns % hardware.MMA_COLUMN_STEP:
+        return f"store_columns={choice.store_columns} must be a multiple of 8 that divides {across}={columns}"
     return None
 
 
@@ -150,8 +203,8 @@ def _memory_objection(problem: Problem, choice: Choice) -> str | None:
             f"{tile} needs {needed:,} bytes of shared memory for one stage and the output, and a CTA has "
             f"{hardware.SHARED_MEMORY_BYTES:,}; use a smaller tile"
         )
-    if choice.defer_stores and (problem.outputs != (2,) or problem.aliased):
-        return "defer_stores needs a single 16-bit output that does not overwrite an input's tile"
+    if choice.defer_stores and (problem.outputs != (2,) or choice.split_k > 1 or not problem.static_depth):
+        return "defer_stores needs a single 16-bit output, split_k=1, and a K that is known and not zero"
     registers, limit = accumulator_registers(choice), _ACCUMULATOR_REGISTERS[choice.warpgroups]
     if registers > limit:
         return (
@@ -162,4 +215,4 @@ def _memory_objection(problem: Problem, choice: Choice) -> str | None:
 
 
 def _is_chunked(choice: Choice) -> bool:
-    return choice.store_columns < choice.tile_n or choice.store_slots > 1
+    return choice.store_columns < choice.mma_columns or choice.store_slots > 1

@@ -70,6 +70,15 @@ class Product:
         """The epilogue's inputs that are laid out like the output, and so can be staged in shared memory."""
         return [load for load in self.epilogue_loads() if self.is_staged(load.source, load.indices)]
 
+    def vector_inputs(self, axis: tirx.Var) -> list[ir.TensorLoad]:
+        """The epilogue's inputs that, within a batch, depend on `axis` alone."""
+
+        def is_vector(load: ir.TensorLoad) -> bool:
+            others = [index for index in load.indices if not index.same_as(axis)]
+            return len(others) == len(load.indices) - 1 and variables(others) <= {self.axes.batch}
+
+        return list(filter(is_vector, self.epilogue_loads()))
+
     def is_staged(self, buffer: tirx.Buffer, indices: Sequence[ir.Expr]) -> bool:
         row, column = self.axes.row, self.axes.column
         walked = [index for index in indices if variables(index) & {row, column}]

@@ -43,7 +43,7 @@ class TiledKernel:
             axes.depth: self._k_tile * choice.tile_k,
         }
         self._corner = corner
-        self._acc = self._accumulator("acc", choice.tile_n)
+        self._acc = self._accumulator("acc", choice.mma_columns)
         epilogue = Epilogue(product, choice, self._writer, self._acc, corner)
         body = sequence([*epilogue.before_product(), self._clear(self._acc), self._main_loop(), epilogue.stores()])
         body = self._writer.tile_block(body)
@@ -78,13 +78,18 @@ class TiledKernel:
         product, choice, i, j, k = self._product, self._choice, self._i, self._j, self._k
         if constant(product.k) == 0:
             return None
-        load_a, a = self._operand("A", product.a, product.axes.row, i, 0, choice.tile_m, choice.evict_a)
+        sides = [
+            ("A", product.a, product.axes.row, choice.evict_a),
+            ("B", product.b, product.axes.column, choice.evict_b),
+        ]
+        down, across = reversed(sides) if choice.swap else sides
+        load_a, a = self._operand(*down, i, 0, choice.mma_rows)
         width = choice.promote_columns
         loads, (nests, scale) = [load_a], self._block_scales()
         target = self._accumulator("partial", width) if choice.promote else self._acc
-        extents = {i: choice.tile_m, j: width}
-        for first in range(0, choice.tile_n, width):
-            load_b, b = self._operand("B", product.b, product.axes.column, j, first, width, choice.evict_b)
+        extents = {i: choice.mma_rows, j: width}
+        for first in range(0, choice.mma_columns, width):
+            load_b, b = self._operand(*across, j, first, width)
             loads.append(load_b)
             if choice.promote:
                 nests.append(self._clear(target))
@@ -98,7 +103,7 @@ class TiledKernel:
         return self._writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])
 
     def _operand(
-        self, name: str, load: ir.TensorLoad, axis: tirx.Var, offset: tirx.Var, first: int, side: int, evict: str
+        self, name: str, load: ir.TensorLoad, axis: tirx.Var, evict: str, offset: tirx.Var, first: int, side: int
     ) -> tuple[tirx.Stmt, ir.Expr]:
         """The copy of an operand's tile, in the tensor's own axis order, and the element that the product reads."""
         sides = [(offset, side), (self._k, self._choice.tile_k)]
@@ -133,9 +138,9 @@ class TiledKernel:
         return substitute(load, self._corner | {axis: self._corner[axis] + step for axis, step in offsets.items()})
 
     def _accumulator(self, name: str, columns: int) -> tirx.Buffer:
-        return self._writer.allocate(name, [self._choice.tile_m, columns], FLOAT32, "local")
+        return self._writer.allocate(name, [self._choice.mma_rows, columns], FLOAT32, "local")
 
     def _clear(self, tile: tirx.Buffer) -> tirx.Stmt:
-        extents = {self._i: self._choice.tile_m, self._j: int(tile.shape[1])}
+        extents = {self._i: self._choice.mma_rows, self._j: int(tile.shape[1])}
         clear = tirx.BufferStore(tile, tirx.const(0, FLOAT32), list(extents))
         return self._writer.elementwise(f"clear_{tile.name}", extents, clear)

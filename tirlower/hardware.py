@@ -8,6 +8,7 @@ SM_COUNT = 132  # an H100 SXM or H200; planning assumes it, and a launch uses th
 SHARED_MEMORY_BYTES = 232_448  # the most that one CTA can have
 REGISTERS_PER_SM = 65_536
 MAX_REGISTERS_PER_THREAD = 255
+CACHE_LINE_BYTES = 128
 NAMED_BARRIERS = 16
 MAX_CLUSTER_CTAS = 8
 

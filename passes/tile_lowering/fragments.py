@@ -101,18 +101,20 @@ class FragmentNest:
             return self._iteration(place(n), [(load, held[n]) for load, held in staged])
 
         target, source = accesses(nest)[0], nest.store.value
-        row = self._matrix_row(target, block, group, count) if nest.guard is None else None
+        turned = target.source in self.layouts.written_by_columns
+        row = self._matrix_row(target, block, group, count, turned) if nest.guard is None else None
+        store_matrix = ops.StoreMatrixTransposed if turned else ops.StoreMatrix
         if row is None and not self._is_packed(target):
             return sequence([*steps, repeat("element", size, iteration)])
         pairs = range(0, size, 2)
         if row is not None and self._is_packed(source):
-            return ops.StoreMatrix(row, tuple(self._register(source, place(n)) for n in pairs)).stmt()
+            return store_matrix(row, tuple(self._register(source, place(n)) for n in pairs)).stmt()
 
         results = registers(f"{target.source.name}_values", size, "float32")
         compute = repeat("element", size, lambda n: assign(results[n], _before_rounding(iteration(n).value)))
         steps += [tirx.AllocBuffer(results), compute]
         if row is not None:
-            return sequence([*steps, ops.StoreMatrix(row, tuple(results[n] for n in range(size))).stmt()])
+            return sequence([*steps, store_matrix(row, tuple(results[n] for n in range(size))).stmt()])
         for n in pairs:
             rounded = ops.RoundPair(results[n], results[n + 1], dtype_of(target)).expr()
             steps.append(assign(self._register(target, place(n)), rounded))
@@ -122,20 +124,24 @@ class FragmentNest:
         layout = self.layouts.local.get(value.source) if isinstance(value, ir.TensorLoad) else None
         return layout is not None and layout.is_packed
 
-    def _matrix_row(self, access: ir.TensorLoad, block: ir.Expr, group: ir.Expr, count: int) -> ir.Expr | None:
+    def _matrix_row(
+        self, access: ir.TensorLoad, block: ir.Expr, group: ir.Expr, count: int, turned: bool = False
+    ) -> ir.Expr | None:
         """The 16 bytes that this lane addresses, if ldmatrix or stmatrix can do `access`."""
         layout = self.layouts.shared.get(access.source)
         if layout is None or len(layout.shape) != 2 or dtype_of(access) not in HALF_TYPES:
             return None
         (row, rows), (column, _) = row_and_column(self.nest)
-        *slot, row_index, column_index = access.indices
+        slot, within = list(access.indices)[:-2], list(access.indices)[-2:]
+        row_index, column_index = reversed(within) if turned else within
         start = offset_from(column, column_index, self.nest)
         if start is None or not row_index.same_as(row) or layout.shape[1] % MMA_COLUMN_STEP:
             return None
         if not self.facts.divides(MMA_COLUMN_STEP, start):
             return None
-        lane = self.threads.lane
-        at = first_row(rows, block, self.threads) + lane % 16, start + (group + lane // 16 % count) * MMA_COLUMN_STEP
+        lane, top = self.threads.lane, first_row(rows, block, self.threads)
+        left = start + (group + lane // 16 % count) * MMA_COLUMN_STEP
+        at = (left + lane % 8, top + lane // 8 % 2 * 8) if turned else (top + lane % 16, left)
         return tirx.address_of(layout.element([*slot, *at]))
 
     @property

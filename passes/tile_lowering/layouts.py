@@ -5,11 +5,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.ir.nodes import constant, find, is_shared, pointee, rewrite, variables
+from tirlower.ir.nodes import find, is_shared, pointee, rewrite, variables
 from tirlower.ir.ops import ChannelWait
-from tirlower.ir.scalars import assign
+from tirlower.ir.scalars import assign, is_scalar
 from tirlower.ir.tile_ops import Nest, TileMma, is_tile_op, leaves
-from tirlower.passes.tile_lowering.register_layouts import RegisterLayout, Spread, choose_spreads
+from tirlower.passes.tile_lowering.register_layouts import RegisterLayout, Spread, choose_spreads, row_and_column
 from tirlower.passes.tile_lowering.shared_layouts import SharedLayout
 from tirlower.passes.tile_lowering.threads import Threads
 
@@ -20,6 +20,7 @@ class Layouts:
     local: dict[tirx.Buffer, RegisterLayout]
     operands: set[tirx.Buffer]  # the shared tiles that wgmma reads
     accumulators: set[tirx.Buffer]
+    written_by_columns: set[tirx.Buffer]  # the shared tiles that take a local tile transposed
 
     @staticmethod
     def choose(body: tirx.Stmt, compute: Threads) -> "Layouts":
@@ -42,16 +43,21 @@ class Layouts:
         nests = [nest for step in steps if (nest := Nest.match(step))]
         written = {nest.store.buffer for nest in nests} | {mma.accumulator.source for mma in mmas}
         tiles = [
-            a.buffer
-            for a in allocations
-            if a.buffer in written and not is_shared(a.buffer) and not _is_scalar(a.buffer)
+            a.buffer for a in allocations if a.buffer in written and not is_shared(a.buffer) and not is_scalar(a.buffer)
         ]
         partly_written = {nest.store.buffer for nest in nests if nest.guard is not None}
         local = {
             tile: RegisterLayout.create(tile, spread, tile not in partly_written, compute)
             for tile, spread in choose_spreads(tiles, nests).items()
         }
-        return Layouts(shared, local, operands, {mma.accumulator.source for mma in mmas})
+        turned = {
+            nest.store.buffer
+            for nest in nests
+            if nest.store.buffer in shared
+            and len(nest.axes) == 2
+            and not row_and_column(nest)[0][0].same_as(nest.axes[0][0])
+        }
+        return Layouts(shared, local, operands, {mma.accumulator.source for mma in mmas}, turned)
 
     def resolve(self, root: Any) -> Any:
         """Point accesses to shared tiles and to replicated vectors at their storage."""
@@ -72,7 +78,3 @@ class Layouts:
     @property
     def tile_registers(self) -> int:
         return sum(int(layout.storage.shape[0]) for layout in self.local.values())
-
-
-def _is_scalar(buffer: tirx.Buffer) -> bool:
-    return [constant(extent) for extent in buffer.shape] == [1]

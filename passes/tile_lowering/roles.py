@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tirlower.errors import ScheduleError
-from tirlower.hardware import MAX_REGISTERS_PER_THREAD, MMA_ROWS, REGISTERS_PER_SM, WARPGROUP_THREADS, WARPGROUP_WARPS
+from tirlower.hardware import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, WARPGROUP_THREADS, WARPGROUP_WARPS
 from tirlower.ir import ops
-from tirlower.ir.annotations import COMPUTE, ROLE, TEAMS, WARPGROUPS
-from tirlower.ir.nodes import find, sequence, statements
+from tirlower.ir.annotations import COMPUTE, ROLE, TEAMS
+from tirlower.ir.nodes import sequence, statements
 from tirlower.ir.scalars import when
 from tirlower.ir.tile_kernel import TileKernel
 from tirlower.passes.tile_lowering.channels import needs_many_threads
@@ -32,8 +32,10 @@ class Roles:
         thread, warp = tirx.Var("threadIdx_x", "int32"), tirx.Var("warp", "int32")
         roles = [s for s in statements(kernel.body) if isinstance(s, tirx.AttrStmt) and s.attr_key == ROLE]
         loading = [role for role in roles if str(role.node) != COMPUTE]
+        if kernel.warpgroups > _MAX_WARPGROUPS:
+            raise ScheduleError(f"{kernel.warpgroups} warpgroups are to share a tile. Ask for 1 to {_MAX_WARPGROUPS}.")
         teams = kernel.requests.get(TEAMS, 1)
-        warps = WARPGROUP_WARPS * (1 if teams > 1 else _warpgroups(kernel))
+        warps = WARPGROUP_WARPS * (1 if teams > 1 else kernel.warpgroups)
         compute = Threads(thread, warp, WARPGROUP_WARPS if loading else 0, warps, teams)
         if not roles:
             return Roles([], [], kernel.body, compute)
@@ -91,13 +93,3 @@ class Roles:
 
 def _registers_each(total: int, threads: int) -> int:
     return min(total // threads // _REGISTER_STEP * _REGISTER_STEP, MAX_REGISTERS_PER_THREAD)
-
-
-def _warpgroups(kernel: TileKernel) -> int:
-    tiles = [a.buffer for a in find(kernel.body, tirx.AllocBuffer) if a.buffer.scope() == "local"]
-    heights = [int(tile.shape[0]) for tile in tiles if len(tile.shape) == 2]
-    default = 2 if heights and all(rows % (2 * MMA_ROWS) == 0 for rows in heights) else 1
-    warpgroups = kernel.requests.get(WARPGROUPS, default)
-    if warpgroups > _MAX_WARPGROUPS:
-        raise ScheduleError(f"{warpgroups} warpgroups are asked to share a tile. Ask for 1 to {_MAX_WARPGROUPS}.")
-    return warpgroups

@@ -19,6 +19,7 @@ from tirlower.ir.tile_ops import (
     TileMma,
     TileMmaWait,
     TileStore,
+    Warpgroup,
     is_fill,
     is_leaf,
     leaves,
@@ -49,6 +50,8 @@ class StepLowering:
                     return rank // stride % count
                 case Lane():
                     return threads.lane
+                case Warpgroup():
+                    return threads.warpgroup
                 case Team():
                     return threads.team
             return call
@@ -101,7 +104,8 @@ class StepLowering:
             case TileMmaWait():
                 return lower_mma_wait(op, layouts)
             case TileStore():
-                return lower_store(op, layouts.shared[op.tile.source], threads, self.maps)
+                by_columns = op.tile.source in layouts.written_by_columns
+                return lower_store(op, layouts.shared[op.tile.source], by_columns, threads, self.maps)
             case SlotRelease():
                 plan = self.releases[pointee(op.empty).source]
                 return channels.lower_release(

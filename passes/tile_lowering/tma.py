@@ -63,29 +63,31 @@ class TensorMaps:
 
 @dataclass(frozen=True, eq=False)
 class _Boxes:
-    """A band of `rows` rows of a tile, cut into boxes one panel wide."""
+    """A rectangle of a tile, cut into boxes one panel wide."""
 
     tile: ir.TensorRegion
     tensor: ir.TensorRegion
     layout: SharedLayout
     first_row: Index
     rows: int
+    first_column: Index
+    columns: int
 
     def each(self, maps: TensorMaps, issue: Issue) -> tirx.Stmt:
         height, width = self.layout.box_rows(self.rows), self.layout.panel_columns
         row_axis, column_axis = (at for at, axis in enumerate(self.tensor.region) if int(axis.extent) > 1)
         box = [{row_axis: height, column_axis: width}.get(at, 1) for at in range(len(self.tensor.region))]
         tensor_map = maps.get(self.tensor.source, box, self.layout.span)
-        slot, (_, first_column) = self.layout.split([axis.min for axis in self.tile.region])
+        slot, (_, tile_start) = self.layout.split([axis.min for axis in self.tile.region])
 
         def one(panel: ir.Expr, part: ir.Expr) -> tirx.Stmt:
-            row, column = self.first_row + part * height, panel * width
+            row, column = self.first_row + part * height, self.first_column + panel * width
             shifts = {row_axis: row, column_axis: column}
             at = [int32(axis.min + shifts.get(n, 0)) for n, axis in enumerate(self.tensor.region)]
-            pointer = tirx.address_of(self.layout.storage[slot + self.layout.unswizzled(row, first_column + column)])
+            pointer = tirx.address_of(self.layout.storage[slot + self.layout.unswizzled(row, tile_start + column)])
             return issue(pointer, height * width * self.layout.element_bytes, tensor_map, tuple(reversed(at)))
 
-        panels = int(self.tile.region[-1].extent) // width
+        panels = self.columns // width
         return repeat("panel", panels, lambda panel: repeat("part", self.rows // height, lambda part: one(panel, part)))
 
 
@@ -101,13 +103,21 @@ def lower_load(load: TileLoad, layout: SharedLayout, full: ir.Expr, rank: ir.Exp
     def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
         return ops.TmaLoad(pointer, nbytes, full, mask, load.evict, tensor_map, at).stmt()
 
-    return _Boxes(load.tile, load.tensor, layout, peer * share, share).each(maps, issue)
+    return _Boxes(load.tile, load.tensor, layout, peer * share, share, 0, layout.shape[1]).each(maps, issue)
 
 
-def lower_store(store: TileStore, layout: SharedLayout, threads: Threads, maps: TensorMaps) -> tirx.Stmt:
-    """Each warpgroup stores its own rows, so that it need not wait for the others."""
-    rows, name = layout.shape[0], store.tile.source.name
-    if rows % (threads.warpgroups * SWIZZLE_ROWS):
+def lower_store(
+    store: TileStore, layout: SharedLayout, by_columns: bool, threads: Threads, maps: TensorMaps
+) -> tirx.Stmt:
+    """Each warpgroup stores the part that it wrote, so that it need not wait for the others."""
+    rows, columns, name = layout.shape[0], int(store.tile.region[-1].extent), store.tile.source.name
+    if by_columns:  # a warpgroup has a multiple of 64, which is whole panels
+        share = columns // threads.warpgroups
+        part = _Boxes(store.tile, store.tensor, layout, 0, rows, threads.warpgroup * share, share)
+    elif rows % (threads.warpgroups * SWIZZLE_ROWS) == 0:
+        share = rows // threads.warpgroups
+        part = _Boxes(store.tile, store.tensor, layout, threads.warpgroup * share, share, 0, columns)
+    else:
         raise ScheduleError(
             f"{name} has {rows} rows, which {threads.warpgroups} warpgroups cannot store in groups of {SWIZZLE_ROWS}. "
             "Change the tile's height or the number of warpgroups."
@@ -116,10 +126,8 @@ def lower_store(store: TileStore, layout: SharedLayout, threads: Threads, maps: 
     def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
         return ops.TmaStore(pointer, nbytes, store.evict, tensor_map, at).stmt()
 
-    share = rows // threads.warpgroups
     earlier, later = f"TMA store of {name}", f"reuse of {name}"
     wait = Sync(STORE_WAIT, f"{later} after {earlier}", "LowerTiles", earlier, later).around(
         ops.StoreWait(0, False).stmt()
     )
-    boxes = _Boxes(store.tile, store.tensor, layout, threads.warpgroup * share, share).each(maps, issue)
-    return threads.in_one_thread_per_warpgroup(sequence([boxes, ops.StoreCommit().stmt(), wait]))
+    return threads.in_one_thread_per_warpgroup(sequence([part.each(maps, issue), ops.StoreCommit().stmt(), wait]))

@@ -16,6 +16,7 @@ def default_pipeline() -> Pipeline:
         *stock.front_passes(),
         # Tiles: each operation is on a whole tile, and belongs to the whole CTA.
         passes.RecognizeTiles(),
+        passes.ApproximateMath(),
         passes.PersistTiles(),
         passes.MulticastLoads(),
         passes.AliasEpilogueInput(),
@@ -24,6 +25,7 @@ def default_pipeline() -> Pipeline:
         passes.PipelineMmas(),
         passes.DeferStores(),
         passes.SpecializeWarps(),
+        passes.StaggerWarpgroups(),
         passes.LowerTiles(),
         # Threads: memory is placed first, and only then synchronised.
         *stock.middle_passes(),

@@ -184,6 +184,10 @@ class StoreMatrix(Operation):
     values: tuple[Expr, ...]
 
 
+class StoreMatrixTransposed(StoreMatrix):
+    """Each lane's `row` receives a column of its matrix."""
+
+
 class LoadMatrix(Operation):
     """ldmatrix: 16 bytes at each lane's `row`. Gives two 16-bit values for each 8x8 matrix, from `registers` on."""
 
@@ -229,6 +233,16 @@ class MmaWait(Operation):
     """Until all but the last `pending` groups have finished."""
 
     pending: int
+
+
+class AwaitTurn(Operation):
+    """A warpgroup waits, on a named barrier, for another's PassTurn."""
+
+    barrier_id: Expr
+
+
+class PassTurn(Operation):
+    barrier_id: Expr
 
 
 class PinRegisters(Operation):

@@ -19,6 +19,10 @@ def registers(name: str, count: int = 1, dtype: str = "int32") -> tirx.Buffer:
     return tirx.decl_buffer((count,), dtype, name, scope="local")
 
 
+def is_scalar(buffer: tirx.Buffer) -> bool:
+    return buffer.scope() == "local" and [constant(extent) for extent in buffer.shape] == [1]
+
+
 def assign(element: ir.TensorLoad, value: Index) -> tirx.Stmt:
     return tirx.BufferStore(element.source, int32(value) if isinstance(value, int) else value, element.indices)
 

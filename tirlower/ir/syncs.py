@@ -14,6 +14,7 @@ STORE_WAIT = "store_wait"
 CHANNEL_WAIT = "channel_wait"
 MMA_FENCE = "mma_fence"
 MMA_WAIT = "mma_wait"
+TURN = "turn"  # orders work for speed, and protects no memory
 INIT_FENCE = "init_fence"
 
 

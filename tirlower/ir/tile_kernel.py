@@ -6,8 +6,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.ir.annotations import GRID
-from tirlower.ir.nodes import sequence, statements
+from tirlower.hardware import MMA_ROWS
+from tirlower.ir.annotations import GRID, WARPGROUPS
+from tirlower.ir.nodes import find, sequence, statements
 
 CLUSTER_AXIS = "clusterCtaIdx.x"
 GRID_AXES = ("blockIdx.z", "blockIdx.y", "blockIdx.x")
@@ -69,6 +70,14 @@ class TileKernel:
     def without(self, key: str) -> "TileKernel":
         """The kernel once a request has been met or declined."""
         return replace(self, requests={name: n for name, n in self.requests.items() if name.split(" ")[0] != key})
+
+    @property
+    def warpgroups(self) -> int:
+        """How many share a tile's rows. Unless the schedule says, two if every local tile has rows enough."""
+        tiles = [allocation.buffer for allocation in find(self.body, tirx.AllocBuffer)]
+        heights = [int(tile.shape[0]) for tile in tiles if tile.scope() == "local" and len(tile.shape) == 2]
+        default = 2 if heights and all(rows % (2 * MMA_ROWS) == 0 for rows in heights) else 1
+        return self.requests.get(WARPGROUPS, default)
 
     @property
     def cluster(self) -> Axis | None:

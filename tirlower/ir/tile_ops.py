@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 
 from tirlower.ir.annotations import COPY, FILL, TILE_OP
-from tirlower.ir.nodes import find, is_shared, map_bodies, rewrite, sequence, statements
+from tirlower.ir.nodes import find, is_shared, map_bodies, rewrite, sequence, statements, variables
 from tirlower.ir.operation import Operation
 
 
@@ -78,6 +78,10 @@ class Lane(Operation, result="int32", pure=True):
     """The lane within the warp, for scalar code that every warp repeats."""
 
 
+class Warpgroup(Operation, result="int32", pure=True):
+    """Which of the warpgroups that share a tile is running this."""
+
+
 class Team(Operation, result="int32", pure=True):
     """Which of the two teams of a ping-pong kernel is running this."""
 
@@ -137,6 +141,10 @@ def leaves(stmt: tirx.Stmt) -> list[tirx.Stmt]:
     if is_leaf(stmt):
         return [stmt]
     return [leaf for child in children(stmt) for leaf in leaves(child)]
+
+
+def users_of(buffer: tirx.Buffer, body: tirx.Stmt) -> list[tirx.Stmt]:
+    return [step for step in leaves(body) if buffer in variables(step) and not isinstance(step, tirx.AllocBuffer)]
 
 
 def children(stmt: tirx.Stmt) -> list[tirx.Stmt]:
