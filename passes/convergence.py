@@ -46,7 +46,7 @@ class _Piece(NamedTuple):
 
 def converge(program: Program, meetings: Mapping[Node, Meeting]) -> tirx.Stmt:
     """The kernel's body with each of these points taken out of the conditions that tear its scope apart."""
-    divergent = {}
+    divergent: dict[Node, None] = {}
     for point, meeting in meetings.items():
         node = point
         while not meeting.scope.is_together(node.control) and node.parent is not None:

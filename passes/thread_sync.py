@@ -44,20 +44,21 @@ class ThreadSync(LoweringPass):
         for _ in range(_MAX_ROUNDS):
             program = Program(body)
             scopes = BarrierScopes(program)
+            if scopes.forbids_more:
+                return _left_to_its_author(func, scopes.handshakes[0])
+            meetings = _divergent_written_barriers(scopes)
+            if not meetings:
+                model = Model(program, scopes)
+                if racing := stores_that_race_with_themselves(model.trace):
+                    body = program.rebuild({}, dict.fromkeys(racing, load_then_store))
+                    continue
+                plan = plan_barriers(model, prefer_named=TILED in func.attrs or _has_hopper_roles(program))
+                meetings = _divergent_planned_barriers(model, plan)
+                if not meetings:
+                    return func.with_body(with_plan(model, plan))
             if scopes.handshakes:
                 return _left_to_its_author(func, scopes.handshakes[0])
-            if meetings := _divergent_written_barriers(scopes):
-                body = converge(program, meetings)
-                continue
-            model = Model(program, scopes)
-            if racing := stores_that_race_with_themselves(model.trace):
-                body = program.rebuild({}, dict.fromkeys(racing, load_then_store))
-                continue
-            plan = plan_barriers(model, prefer_named=TILED in func.attrs or _has_hopper_roles(program))
-            if meetings := _divergent_planned_barriers(model, plan):
-                body = converge(program, meetings)
-                continue
-            return func.with_body(with_plan(model, plan))
+            body = converge(program, meetings)
         raise ScheduleError(
             "ThreadSync found no form of this kernel in which every thread reaches each barrier. Move its shared "
             "accesses out of conditions that depend on the thread."

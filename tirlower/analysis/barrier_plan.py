@@ -22,6 +22,7 @@ from tirlower.errors import ScheduleError
 from tirlower.ir import ops
 
 _MAX_TRIALS = 24  # walks spent on dropping barriers, so that the time stays linear
+_MAX_FOLLOWED = 8  # Beyond this many, barriers that already have a reason are not searched for more.
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,11 @@ class _Witnesses(_PlannedFlow):
     def __init__(self, model: Model, plan: Plan) -> None:
         super().__init__(model, plan)
         self.hazards: dict[Node, dict[tuple[object, bool], Hazard]] = defaultdict(dict)
+
+    def arrive(self, point: Node, state: State) -> State:
+        if len(state.spared) > _MAX_FOLLOWED:  # They pile up after loops that may run zero times.
+            state = state._replace(spared=frozenset(item for item in state.spared if not self.hazards[item[0]]))
+        return super().arrive(point, state)
 
     def check(self, point: Node, touch: Touch, state: State) -> None:
         pending = self.unpublished(state)

@@ -14,14 +14,20 @@ class BarrierScopes:
         block = self._block = program.block
         self.written: dict[Node, Scope] = {}
         self.handshakes: list[str] = []  # synchronisation whose participants cannot be told from the code
+        self.forbids_more = False  # another barrier might deadlock it, or stall a tensor-core pipeline
         for node in program.nodes:
             if isinstance(node.ordering, effects.Handshake):
-                self.handshakes.append(node.ordering.name)
+                name = node.ordering.name
+                self.handshakes.append(name)
+                # If all threads wait at one point, whatever they wait for was sent before any new barrier.
+                is_uneven_wait = bool(node.control) and name.startswith("mbarrier") and "wait" in name
+                self.forbids_more |= is_uneven_wait or name.startswith(("bar", "wgmma", "tcgen05"))
             elif isinstance(node.ordering, effects.Barrier) and node.threads:
                 if scope := self._scope_of(node, node.ordering):
                     self.written[node] = scope
                 else:
                     self.handshakes.append("a named barrier that different statements share")
+                    self.forbids_more = True
         has_warpgroups = block.is_static and block.count > WARPGROUP_THREADS and not block.count % WARPGROUP_THREADS
         self.warpgroup = block.groups(WARPGROUP_THREADS) if has_warpgroups else None
         roles = [block.team(node.threads) for node in program.nodes if node.is_attribute(ROLE)]

@@ -31,6 +31,7 @@ from tirlower.ir.operation import Operation
 
 MATRIX_ROW_BYTES = 16
 MBARRIER_BYTES = 8
+_MBARRIER_OPS = ("tirx.ptx.mbarrier", "tirx.cuda.mbarrier")
 
 
 class Proxy(enum.Enum):
@@ -190,6 +191,8 @@ class _Collector:
                 return self._atomic(args[0], args[1])
             case "tirx.call_extern" if str(args[0].value).startswith("atomic") and len(args) > 2:
                 return self._atomic(args[1], args[2])
+            case _ if name.startswith(_MBARRIER_OPS) and not name.endswith(("init", "inval")):
+                return [replace(access, atomic=True) for access in self._unknown(call)]
             case "tirx.isnullptr" | "tirx.prefetch":
                 return []
         return self._ptx(call, name) if name.startswith("tirx.ptx.") else self._unknown(call)
@@ -270,7 +273,7 @@ Ordering = Barrier | Fence | Commit | Wait | Handshake | Channel
 
 VOTING_BARRIERS = ("tirx.cuda.syncthreads_and", "tirx.cuda.syncthreads_or")
 _CTA_BARRIERS = ("tirx.cuda.cta_sync", "tirx.cuda.cluster_sync", "tirx.cuda.grid_sync", *VOTING_BARRIERS)
-_HANDSHAKES = ("mbarrier", "bar_arrive", "barrier_arrive", "cp_async_bulk", "cp_reduce_async", "wgmma", "tcgen05")
+_HANDSHAKES = ("mbarrier", "bar_arrive", "bar_sync", "barrier_arrive", "barrier_sync", "async_bulk", "wgmma", "tcgen05")
 
 
 def ordering(stmt: tirx.Stmt) -> Ordering | None:
@@ -331,7 +334,8 @@ def _ptx_ordering(family: str, args: list[Any]) -> Ordering | None:
             return Wait(Completion.COPY_WAIT, None)
         case "fence_proxy", [] if "async" in args:
             return Fence()
-    return Handshake(family) if any(word in family for word in (*_HANDSHAKES, "bar_sync", "barrier_sync")) else None
+    is_handshake = "prefetch" not in family and any(word in family for word in _HANDSHAKES)
+    return Handshake(family) if is_handshake else None
 
 
 def region_ordering(stmt: tirx.AttrStmt) -> tuple[Wait | None, Commit | None]:

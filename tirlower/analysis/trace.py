@@ -97,7 +97,7 @@ class Trace:
     def _guarded(self, context: _Context, guard: Guard) -> _Context:
         evaluator = Evaluator(self.program.block.count, context.bound, _GUARD_LIMIT)
         threads = self.program.narrow(context.threads, guard, evaluator)
-        settled = all(counter in context.bound and context.bound[counter].count == 1 for counter in guard[0].counters)
+        settled = all(counter in context.bound and context.bound[counter].length == 1 for counter in guard[0].counters)
         return replace(context, threads=threads, guards=context.guards if settled else (*context.guards, guard))
 
     def _loop(self, step: Step, context: _Context) -> None:

@@ -22,10 +22,10 @@ class Value(NamedTuple):
 
 
 class Trips(NamedTuple):
-    """The values of a counter: `count` of them from `first` on, plus any multiple of `modulus`."""
+    """The values of a counter: `length` of them from `first` on, plus any multiple of `modulus`."""
 
     first: int
-    count: int = 1
+    length: int = 1
     modulus: int = 0
 
 
