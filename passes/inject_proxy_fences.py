@@ -26,6 +26,7 @@ from tirlower.analysis.reasons import explain
 from tirlower.analysis.threads import members
 from tirlower.analysis.trace import Touch
 from tirlower.ir import ops, syncs
+from tirlower.ir.arena import shared_memory
 from tirlower.ir.operation import Operation
 from tirlower.ir.syncs import Sync
 from tirlower.passes.base import Fact, LoweringPass
@@ -42,7 +43,7 @@ class InjectProxyFences(LoweringPass):
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not any(isinstance(op, ops.TmaLoad | ops.TmaStore | ops.Wgmma) for op in Operation.find(func.body)):
             return func
-        program = Program(without_jumps(func.body))
+        program = Program(without_jumps(func.body), shared_memory(func).sized_at_launch)
         model = Model(program, BarrierScopes(program))
         hazards = _fences_for_writes(model)
         fences = {

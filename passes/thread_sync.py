@@ -21,6 +21,7 @@ from tirlower.analysis.effects import Proxy
 from tirlower.analysis.program import HAND_THREADED, Node, Program, needs_analysis
 from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import ROLE, TILED
+from tirlower.ir.arena import shared_memory
 from tirlower.ir.nodes import find
 from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.passes.barrier_statements import THREAD_SYNC, labels, reason_for, with_plan
@@ -42,7 +43,7 @@ class ThreadSync(LoweringPass):
             return func
         body = prepare(without_jumps(func.body))
         for _ in range(_MAX_ROUNDS):
-            program = Program(body)
+            program = Program(body, shared_memory(func).sized_at_launch)
             scopes = BarrierScopes(program)
             if scopes.forbids_more:
                 return _left_to_its_author(func, scopes.handshakes[0])

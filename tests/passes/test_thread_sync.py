@@ -233,6 +233,35 @@ def main(x: T.handle, y: T.handle):
     assert testing.assert_every_barrier_needed(func, np.arange(100, dtype="int32"), np.zeros(100, "int32")) == 1
 
 
+@pytest.mark.parametrize("k", [5, 40])
+def test_tiles_whose_strides_depend_on_an_argument_get_no_extra_barriers(k, monkeypatch):
+    monkeypatch.setattr(abc_reuse_dyn, "K", tvm.te.var("k"))
+    mod = tirlower.lower(abc_reuse_dyn.make())
+    a, b, c = (np.ones(shape, "float32") for shape in [(64, k), (k, 64), (64, 64)])
+    testing.assert_race_free(mod, a, b, c)
+    assert (c == k).all() and len(synchronisations(mod)) == 3
+
+
+def test_buffers_sized_at_the_launch_do_not_meet_each_other():
+    func = tvm.script.from_source(
+        """
+@T.prim_func(s_tir=True)
+def main(x: T.handle):
+    n = T.int32()
+    X = T.match_buffer(x, (n,), "int32")
+    tx = T.launch_thread("threadIdx.x", 128)
+    P = T.alloc_buffer((n,), "int32", scope="shared.dyn")
+    Q = T.alloc_buffer((n,), "int32", scope="shared.dyn")
+    for i in range(n // 128):
+        P[i * 128 + tx] = X[i * 128 + tx]
+        Q[i * 128 + 127 - tx] = X[i * 128 + tx]
+    X[tx] = P[n - 1 - tx] + Q[tx]
+""",
+        {"T": tvm.script.tirx},
+    )
+    assert testing.assert_every_barrier_needed(func, np.arange(256, dtype="int32")) == 1
+
+
 def test_hand_threaded_code_is_left_alone_but_ordered_against_the_rest():
     body = 'S[t] = 1\nwith T.attr(0, "hand_threaded", 0):\n    S[127 - t] = 2\n    S[t] = S[t ^ 1]\nS[t] = 3'
     assert outline(synchronised(with_tile(body))) == "write barrier write write barrier write"

@@ -81,7 +81,8 @@ class Flow:
         self._forced = 0  # how often a barrier has been passed that will be legal only once its branches are split
 
     def run(self) -> None:
-        self.block(self.model.trace.steps, State((0,) * self.model.slots, (0,) * len(self.scopes)))
+        for steps in self.model.trace.cases:
+            self.block(steps, State((0,) * self.model.slots, (0,) * len(self.scopes)))
 
     def arrive(self, point: Node, state: State) -> State:
         return state

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tirlower.analysis.places import Place, Places
 from tirlower.analysis.program import Guard, Program, Use
 from tirlower.analysis.terms import Term
 from tirlower.analysis.threads import MAX_THREADS, from_bits, to_bits
 from tirlower.analysis.values import Evaluator, Trips
-from tirlower.hardware import SHARED_MEMORY_BYTES, WARP_THREADS
-from tirlower.ir.arena import storages
-from tirlower.ir.nodes import constant, element_bytes, find
+from tirlower.hardware import SHARED_MEMORY_BYTES
 
 _ADDRESS_LIMIT = 1 << 21  # How many combinations of thread and counters are listed for an address,
 _GUARD_LIMIT = 1 << 14  # and up to how many a guard may add counters of its own.
@@ -86,45 +85,17 @@ def union(footprints: Sequence[Footprint]) -> Footprint:
     return Footprint(start, granule, lowest, highest)
 
 
-@dataclass(frozen=True)
-class Place:
-    """A buffer's bytes in one address space, in which the kernel's allocations lie end to end."""
-
-    start: int
-    end: int
-    allocation: tirx.Buffer
-    allocation_start: int
-    is_fixed: bool = True  # Otherwise it is a view that may lie anywhere between start and end.
-    copy_threads: int = 0  # In warp scope, each run of this many threads has a copy of its own.
-
-
 class Footprints:
     """Computes footprints for one kernel, and remembers those that differ only by a shift."""
 
     def __init__(self, program: Program) -> None:
         self._terms, self._block = program.terms, program.block
         self._shapes: dict[Any, Footprint | None] = {}
-        self.places: dict[tirx.Buffer, Place] = {}
         self._anywhere = program.terms.unknown()
-        self._free = 0
-        for buffer, (allocation, offset) in storages(program.body).items():
-            whole = self.place(allocation)
-            start = whole.start + (offset or 0)
-            end = whole.end if offset is None else min(whole.end, start + _size(buffer))
-            self.places[buffer] = Place(start, end, allocation, whole.start, offset is not None)
-        for stmt in find(program.body, tirx.DeclBuffer):
-            parents = [var for var in find(stmt.data, tirx.Var) if tirx.is_buffer_var(var) and var.scope() == "warp"]
-            if parents:
-                self.places[stmt.buffer] = self.place(parents[0])
+        self._places = Places(program.body, program.block, program.sized_at_launch)
 
     def place(self, buffer: tirx.Buffer) -> Place:
-        if buffer not in self.places:
-            copy_threads = min(self._block.extents["threadIdx.x"], WARP_THREADS) if buffer.scope() == "warp" else 0
-            copies = -(-self._block.count // copy_threads) if copy_threads else 1
-            end = self._free + copies * _size(buffer)
-            self.places[buffer] = Place(self._free, end, buffer, self._free, copy_threads=copy_threads)
-            self._free = -(-end // 1024) * 1024
-        return self.places[buffer]
+        return self._places[buffer]
 
     def of(self, use: Use, threads: int, guards: tuple[Guard, ...], bound: Mapping[Term, Trips]) -> Footprint | None:
         """What `threads` may touch under `guards`, over all values of the counters that are not `bound`."""
@@ -163,13 +134,6 @@ class Footprints:
         addresses, ids, active = np.broadcast_arrays(addresses, self._block.ids.astype(np.int16), active)
         low = ids[active] // together * together
         return addresses[active], low, np.minimum(low + (together - 1), count - 1), modulus
-
-
-def _size(buffer: tirx.Buffer) -> int:
-    extents = [constant(extent) for extent in buffer.shape]
-    if None in extents:
-        return SHARED_MEMORY_BYTES
-    return element_bytes(buffer) * math.prod(extent or 0 for extent in extents)
 
 
 def _empty(granules: int) -> tuple[np.ndarray, np.ndarray]:

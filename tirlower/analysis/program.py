@@ -1,6 +1,6 @@
 """A kernel as a tree of statements, each with its shared accesses, its threads and the cuts of its conditions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from tirlower.analysis.pointers import is_communal, pointer_aliases
 from tirlower.analysis.scalars import Scalars
 from tirlower.analysis.terms import Term, Terms
 from tirlower.analysis.threads import ThreadBlock, to_bits
-from tirlower.analysis.values import Evaluator
+from tirlower.analysis.values import Evaluator, Trips
 from tirlower.ir import ops
 from tirlower.ir.annotations import ROLE
 from tirlower.ir.nodes import callee, find, sequence, statements, with_body
@@ -53,7 +53,7 @@ class Node:
     barrier_id: Term | None = None
     condition: Term | None = None  # for entering the first arm; for a loop, for making the trip `counter`
     counter: Term | None = None
-    fewest_trips: int = 0
+    trips: Term | None = None  # of a `for` whose step is a constant
     threads: int = 0  # those that may get here
     control: int = 0  # the cuts of the conditions under which they do
 
@@ -78,8 +78,8 @@ class Node:
 
 
 class Program:
-    def __init__(self, body: tirx.Stmt) -> None:
-        self.body = body
+    def __init__(self, body: tirx.Stmt, sized_at_launch: Collection[str] = ()) -> None:
+        self.body, self.sized_at_launch = body, sized_at_launch
         self.block = ThreadBlock(body)
         self.terms = Terms()
         self.nodes: list[Node] = []
@@ -89,6 +89,7 @@ class Program:
         wanted = [expr for node in self.nodes for expr in _wanted_expressions(node)]
         self._scalars = Scalars(body, self.block, self.terms, wanted)
         self._conditions: list[Term] = []
+        self.clamped_sizes = self._scalars.clamped_sizes(body)
         self._interpret(self.top, self.block.everyone)
         self.terms.solve_cuts()
         self._spread_control(self.top, 0)
@@ -99,6 +100,13 @@ class Program:
         if np.ndim(possible) == 0 or np.shape(possible)[-1] == 1:
             return threads if np.any(possible) else 0
         return threads & to_bits(possible.reshape(-1, self.block.count).any(axis=0))
+
+    def trip_range(self, loop: Node, bound: Mapping[Term, Trips]) -> tuple[int, int | None]:
+        """The fewest and, if that is known, the most trips that any thread makes."""
+        if loop.trips is None:
+            return 0, None
+        trips, modulus = Evaluator(self.block.count, bound, _SMALL).value(loop.trips)
+        return (0, None) if modulus else (max(int(trips.min()), 0), max(int(trips.max()), 0))
 
     def rebuild(
         self,
@@ -203,10 +211,10 @@ class Program:
             progress = terms.apply("mul", node.counter, step)
             node.condition = terms.apply("lt", progress, extent)
             scalars.bound[loop.loop_var] = terms.apply("add", progress, first)
-            extents, modulus = Evaluator(self.block.count, {}, _SMALL).value(extent)
-            if not modulus and step.op == "constant" and step.value > 0:
-                trips = np.maximum(-(-extents // step.value), 0)
-                node.fewest_trips, node.counter.value = int(trips.min()), int(trips.max())
+            if step.op == "constant" and step.value > 0:
+                rounded_up = terms.apply("add", extent, terms.constant(int(step.value) - 1))
+                node.trips = extent if step.value == 1 else terms.apply("floordiv", rounded_up, step)
+                node.counter.value = self.trip_range(node, {})[1]
         node.uses = [self._use(access) for access in node.accesses]
         seen = len(self._conditions)
         self._conditions.append(node.condition)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tirlower.analysis.barrier_plan import Hazard
 from tirlower.analysis.effects import Completion, Proxy
-from tirlower.analysis.footprints import Footprint, Footprints, Place
+from tirlower.analysis.footprints import Footprint, Footprints
+from tirlower.analysis.places import Place
 from tirlower.analysis.trace import Touch
 from tirlower.ir.syncs import Sync
 

@@ -90,6 +90,24 @@ class Scalars:
         result = self._arithmetic(expr, kind, args)
         return self._wrapped(result, dtype) if kind in _MAY_WRAP else result
 
+    def clamped_sizes(self, body: tirx.Stmt) -> dict[Term, tuple[Term, int]]:
+        """Each `min(n, limit)` in the shape of a shared buffer, with its `n` and its limit.
+
+        TVM gives such a shape, and strides to match, to the tile of a tensor whose extent is an argument. Call this
+        before any statement is executed: it makes `n` a leaf that an evaluator can be given a value for.
+        """
+        shapes = [
+            stmt.buffer.shape for stmt in find(body, (tirx.AllocBuffer, tirx.DeclBuffer)) if is_shared(stmt.buffer)
+        ]
+        local = {stmt.var for stmt in find(body, tirx.Bind)} | {loop.loop_var for loop in find(body, tirx.For)}
+        sizes = {}
+        for clamp in find(shapes, tirx.Min):
+            size, limit = clamp.a, constant(clamp.b)
+            if isinstance(size, tirx.Var) and limit and size not in local and size not in self.block.axes:
+                leaf = self.bound.setdefault(size, self.terms.counter(None))
+                sizes[self.term(clamp)] = (leaf, limit)
+        return sizes
+
     def execute(self, stmt: tirx.Stmt) -> None:
         """Take account of a leaf statement."""
         if isinstance(stmt, tirx.Bind) and stmt.var in self._followed:

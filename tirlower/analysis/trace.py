@@ -64,13 +64,13 @@ class Trace:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.footprints = Footprints(program)
-        self.steps = self._expand(program.top, _Context(program.block.everyone, (), {}))
-        self.touches = list(dict.fromkeys(_touches(self.steps)))
+        self.cases = [self._expand(program.top, _Context(program.block.everyone, (), case)) for case in _cases(program)]
+        self.touches = list(dict.fromkeys(touch for step in self.walk() for touch in step.touches))
         for number, touch in enumerate(self.touches):
             touch.number = number
 
     def walk(self) -> Iterator[Step]:
-        return _walk(self.steps)
+        return (step for steps in self.cases for step in _walk(steps))
 
     def _expand(self, nodes: list[Node], context: _Context) -> list[Step]:
         if not context.threads:
@@ -103,12 +103,14 @@ class Trace:
     def _loop(self, step: Step, context: _Context) -> None:
         node, counter = step.node, step.node.counter
         assert counter is not None
-        most = counter.value
-        step.trips = (node.fewest_trips, most)
+        fewest, most = step.trips = self.program.trip_range(node, context.bound)
+        if most == 0:
+            step.arms = [[]]
+            return
         inside = [inner for child in node.arms[0] for inner in child.walk() if inner.matters]
         uses = [use for inner in inside for use in inner.uses]
         addresses = {use.offset for use in uses if use.offset is not None and counter in use.offset.counters}
-        conditions = [inner.condition for inner in inside if inner.condition and inner.fewest_trips < 1]
+        conditions = [inner.condition for inner in inside if inner.condition]
         conditions += [term for use in uses for term, _ in use.guards]
         guards = {term for term in conditions if counter in term.counters}
         cycle = _common_period(addresses, counter)
@@ -118,9 +120,9 @@ class Trace:
 
         def body(trips: Trips | None, copies: int = 1) -> list[Step]:
             inner = replace(context, copies=context.copies * copies)
-            if trips is not None:
-                inner = replace(inner, bound={**context.bound, counter: trips})
-            if node.condition is not None and node.fewest_trips != most:
+            if trips is not None or most is not None:
+                inner = replace(inner, bound={**context.bound, counter: trips or Trips(0, most or 1)})
+            if node.condition is not None and fewest != most:
                 inner = self._guarded(inner, (node.condition, True))
             steps = self._expand(node.arms[0], inner)
             if steps:
@@ -137,12 +139,28 @@ class Trace:
                 step.arms, step.trips = [whole], (1, 1)
                 return
         needs_trips = cycle is None or any(period(term, counter) is None for term in guards)
-        if most and needs_trips and affordable(most, _MAX_STEPS if cycle is None else _MAX_STEPS_FOR_GUARDS):
+        budget = _MAX_STEPS if cycle is None else _MAX_STEPS_FOR_GUARDS
+        if most and (most <= (cycle or 1) or (needs_trips and affordable(most, budget))):
             step.arms = [body(Trips(trip), most) for trip in range(most)]
         elif cycle is not None and context.copies * cycle <= _MAX_COPIES:
             step.arms = [body(Trips(trip, 1, cycle), cycle) for trip in range(cycle)]
         else:
             step.arms = [body(None) if whole is None else whole]
+
+
+def _cases(program: Program) -> list[dict[Term, Trips]]:
+    """One case for each value of an argument that sets a tile's strides, and one for all that are large enough."""
+    clamps: dict[Term, dict[Term, int]] = {}
+    for clamp, (size, limit) in program.clamped_sizes.items():
+        clamps.setdefault(size, {})[clamp] = limit
+    cases: list[dict[Term, Trips]] = [{}]
+    statements = sum(node.matters for node in program.nodes)
+    for size, limits in clamps.items():
+        if len(cases) * max(limits.values()) * statements <= _MAX_STEPS:
+            choices = [{size: Trips(value)} for value in range(max(limits.values()))]
+            choices.append({clamp: Trips(limit) for clamp, limit in limits.items()})
+            cases = [case | choice for case in cases for choice in reversed(choices)]
+    return cases
 
 
 def _common_period(terms: set[Term], counter: Term) -> int | None:

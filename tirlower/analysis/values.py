@@ -77,7 +77,7 @@ class Evaluator:
     def _compute(self, term: Term) -> Value:
         if term.op == "unknown":
             return ANYTHING
-        if term.op == "counter":
+        if term.op == "counter" or term in self._bound:
             first, count, modulus = self._bound.get(term, Trips(0, term.value))
             axis = self._axis(count) if count else None
             return ANYTHING if axis is None else Value(first + axis, modulus)
