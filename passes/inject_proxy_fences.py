@@ -108,13 +108,20 @@ def _fences_for_writes(model: Model) -> dict[Node, list[Hazard]]:
         in_flight = hazard.earlier.access.completion is Completion.COPY_WAIT
         for origin in copy_waits if in_flight else [earlier]:
             fences[_next_handover(origin, later, barriers)].append(hazard)
-    # A fence is needless if a later one covers its batch as well. Those in the deepest loops are tried first.
-    remaining = _unordered(model, set(fences)).keys() if len(fences) > 1 else ()
-    order = sorted(fences, key=lambda point: (-sum(node.is_loop for node in point.ancestors()), point.order))
-    for point in order[:_MAX_TRIALS]:
-        if len(fences) > 1 and _unordered(model, set(fences) - {point}).keys() == remaining:
+    # A fence is needless if another covers its batch as well. Those in the deepest loops are tried first.
+    doubtful = [point for point in fences if not _is_alone_between(point, fences)]
+    doubtful.sort(key=lambda point: (-sum(node.is_loop for node in point.ancestors()), point.order))
+    remaining = _unordered(model, set(fences)).keys() if doubtful else ()
+    for point in doubtful[:_MAX_TRIALS]:
+        if _unordered(model, set(fences) - {point}).keys() == remaining:
             del fences[point]
     return fences
+
+
+def _is_alone_between(point: Node, fences: dict[Node, list[Hazard]]) -> bool:
+    """Whether this is the only fence in the text between some write and its reader."""
+    stretches = {(hazard.earlier.node.order, hazard.later.node.order) for hazard in fences[point]}
+    return any([other for other in fences if first < other.order <= last] == [point] for first, last in stretches)
 
 
 def _waits_for_copies(node: Node) -> bool:
