@@ -81,10 +81,16 @@ def build(
             partial.write_text(kernel.source, encoding="utf-8")
     signature, kinds = kernel.program.signature, collections.Counter(sync.kind for sync in kernel.syncs)
     if as_json:
-        summary = {"signature": signature and str(signature), "kernels": list(kernel.arenas), "syncs": kinds}
-        summary |= {"shared_memory_bytes": kernel.shared_memory.nbytes, "cubin_bytes": len(kernel.cubin)}
-        remarks = [dataclasses.asdict(remark) for remark in kernel.remarks]
-        return terminal.print_json(summary | {"remarks": remarks, "files": list(map(str, files))})
+        summary = {
+            "signature": signature and str(signature),
+            "kernels": list(kernel.arenas),
+            "syncs": kinds,
+            "shared_memory_bytes": kernel.shared_memory.nbytes,
+            "cubin_bytes": len(kernel.cubin),
+            "remarks": [dataclasses.asdict(remark) for remark in kernel.remarks],
+            "files": list(map(str, files)),
+        }
+        return terminal.print_json(summary)
     terminal.say(f"Built {signature or ', '.join(kernel.arenas)}", "bold")
     terminal.say(f"  shared memory: {kernel.shared_memory.nbytes:,} bytes")
     terminal.say(f"  synchronisation: {', '.join(f'{count} {kind}' for kind, count in kinds.items()) or 'none'}")
@@ -109,13 +115,13 @@ def dump(
     mod = bind_target(as_module(job.source), parse_target(job.target))
     with context_for(mod):
         pipeline = chosen_pipeline(job.pipeline)
-        wanted = matching([INPUT, *pipeline.names], passes)
-        finishes = stop_after is None or pipeline.index(stop_after) == len(pipeline) - 1
+        end = len(pipeline) if stop_after is None else pipeline.index(stop_after) + 1
+        wanted = matching([INPUT, *pipeline.names[:end]], passes)
         lowering = Lowering(mod, pipeline, output, passes)
         failure = None
         try:
             last = lowering.run(stop_after)
-            if finishes and lowering.folder is not None:
+            if end == len(pipeline) and lowering.folder is not None:
                 lowering.folder.write("kernel.cu", Generator(last.module).cuda())
         except TirlowerError as error:
             failure = error

@@ -40,7 +40,7 @@ def random_inputs(source: Source, rng: np.random.Generator, sizes: Mapping[str, 
                 f"No value can be made up for the pointer {param.name}. Define inputs(rng) in the file."
             )
     chosen = ", ".join(f"{symbol.name}={value}" for symbol, value in values.items())
-    return Inputs(arguments, "random inputs" + (f" with {chosen}" if chosen else ""))
+    return Inputs(arguments, "random inputs" + (f" ({chosen})" if chosen else ""))
 
 
 def mismatch(arguments: Sequence[Any], expected: Sequence[np.ndarray], tolerance: float | None) -> str | None:

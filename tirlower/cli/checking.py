@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
@@ -64,7 +64,7 @@ def check(job: Job, only: Lowerer | None, sizes: Mapping[str, int], seed: int, s
         raise TirlowerError(f"TVM's own pipeline cannot be checked: {why_not_tvm}. Leave --pipeline out.")
     wanted = [only] if only else [Lowerer.TIRLOWER] if why_not_tvm else list(Lowerer)
     lowered = {lowerer: _lower(job, lowerer) for lowerer in wanted}
-    ours, verdicts, description = lowered.get(Lowerer.TIRLOWER), [], "no inputs"
+    ours, verdicts, description = lowered.get(Lowerer.TIRLOWER), [], ""
     for lowerer, mod in lowered.items():
         if isinstance(mod, Verdict):
             verdicts.append(mod)
@@ -74,7 +74,7 @@ def check(job: Job, only: Lowerer | None, sizes: Mapping[str, int], seed: int, s
         _check_arguments(ours, inputs.arguments)
         verdicts.append(_simulate(job, lowerer, mod, inputs.arguments, sm_count))
     if len(verdicts) == 2 and verdicts[0].outcome == "race" and verdicts[1].outcome == "ok":
-        verdicts[0] = Verdict(**vars(verdicts[0]) | {"remedy": _remedy(verdicts[0].finding, ours)})
+        verdicts[0] = replace(verdicts[0], remedy=_remedy(verdicts[0].finding, ours))
     note = f"TVM's own pipeline was left out: {why_not_tvm}." if why_not_tvm and not only else ""
     return Check(description, verdicts, note)
 

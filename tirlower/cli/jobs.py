@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ def find_job(words: Sequence[str], options: Mapping[str, Any]) -> Job:
     """`options` holds only what was given. One that does not apply is an error, because it would do nothing."""
     text = " ".join(words).strip()
     first, *sizes = text.split() or [""]
+    if stray := [word for word in sizes if re.fullmatch(r"[\w-]*=\w*", word)]:
+        raise TirlowerError(f"{stray[0]!r} belongs to no option. Put the whole config in quotes, after --config.")
     name = first.lower().replace("-", "_")
     if text.lower().endswith(".json") and name not in _BUILT_INS:
         _only(options, (), "a dump")
@@ -44,7 +47,7 @@ def find_job(words: Sequence[str], options: Mapping[str, Any]) -> Job:
             f"Cannot tell what {text!r} is. {f'Did you mean {close[0]}? ' if close else ''}"
             "Give `matmul M N K`, `grouped_gemm GROUPS N K`, `file.py:function` or the JSON file of a dump."
         )
-    typed = [_flag(key) + ("" if value is True else f" {value}") for key, value in options.items()]
+    typed = [_flag(key) + ("" if value is True else f" {shlex.quote(str(value))}") for key, value in options.items()]
     return job.replace(title=" ".join([job.title, *typed]))
 
 

@@ -34,7 +34,9 @@ _SOURCE_HELP = "matmul M N K, grouped_gemm GROUPS N K, file.py:function, or the 
 
 def _job(
     source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=_SOURCE_HELP, show_default=False)],
-    config: Annotated[str | None, _schedule_option("--config", "As in 'tile=128x256x64 stages=4'.", "TEXT")] = None,
+    config: Annotated[
+        list[str] | None, _schedule_option("--config", "As in 'tile=128x256x64 stages=4'.", "TEXT")
+    ] = None,
     dtype: Annotated[str | None, _schedule_option("--dtype", "bf16 (the default), fp16 or fp8.", "TYPE")] = None,
     out_dtype: Annotated[str | None, _schedule_option("--out-dtype", "bf16, fp16 or fp32.", "TYPE")] = None,
     layout: Annotated[str | None, _schedule_option("--layout", "matmul: NT (default), NN, TN or TT.", "XX")] = None,
@@ -53,7 +55,7 @@ def _job(
     parse_target(target)
     given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "scaling": scaling}
     given |= {"strided": strided or None, "mode": mode, "expected_m": expected_m, "auto": auto or None}
-    given |= {"config": config}
+    given |= {"config": " ".join(config) if config else None}
     return find_job(source, {key: value for key, value in given.items() if value is not None}).replace(target=target)
 
 

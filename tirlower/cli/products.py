@@ -73,7 +73,7 @@ def grouped_gemm(words: Sequence[str], options: Mapping[str, Any]) -> Job:
             arguments[-2][:] = np.where(np.arange(padded) < rows, np.arange(groups)[:, None], -1).ravel()
         else:
             arguments[-2][:] = rows if mode == "masked" else rows * np.arange(1, groups + 1)
-        return Inputs(arguments, f"random inputs with {rows} rows in each group")
+        return Inputs(arguments, f"random inputs ({rows} rows in each group)")
 
     def rows_of_each_group(index: np.ndarray) -> Iterator[Any]:
         for group in range(groups):

@@ -115,7 +115,9 @@ def _show_syncs(kernel: KernelExplanation) -> None:
 
 
 def show_check(title: str, check: Check) -> None:
-    say(f"Simulated {title} on the CPU, with {check.inputs}. {check.note}".strip())
+    say(f"Simulated {title} on the CPU, with {check.inputs}." if check.inputs else f"Could not simulate {title}.")
+    if check.note:
+        say(check.note, "dim")
     for verdict in check.verdicts:
         outcome = Text(verdict.outcome.upper(), "bold green" if verdict.outcome == "ok" else "bold red")
         say(Text.assemble("\n", (f"{_PIPELINES[verdict.pipeline]}: ", "bold"), outcome))

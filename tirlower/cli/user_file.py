@@ -17,7 +17,10 @@ from tvm import s_tir, tirx
 from tirlower import schedules
 from tirlower.cli.arrays import DEFAULT_SIZE, random_inputs
 from tirlower.cli.job import Inputs, Job
+from tirlower.driver.source import Source, as_module
 from tirlower.errors import FileError, TirlowerError
+from tirlower.ir.nodes import find
+from tirlower.ir.tile_kernel import Axis
 from tirlower.schedules.config import ConfigLike
 
 _SOURCES = (s_tir.Schedule, tvm.IRModule, tirx.PrimFunc)
@@ -46,6 +49,10 @@ def file_job(path: Path, name: str, options: Mapping[str, Any]) -> Job:
         if auto:
             func = made.mod if isinstance(made, s_tir.Schedule) else made
             return schedules.auto(func, expected_m=options.get("expected_m"), config=config)
+        if _is_unscheduled(made):
+            raise TirlowerError(
+                f"No loop of {name} is bound to threads, so there is no kernel. Schedule it, or add --auto."
+            )
         return made
 
     source = make(options.get("config"))
@@ -74,6 +81,13 @@ def file_job(path: Path, name: str, options: Mapping[str, Any]) -> Job:
         pass_config=getattr(module, "PASS_CONFIG", None) or {},
         path=path,
     )
+
+
+def _is_unscheduled(source: Source) -> bool:
+    bodies = [func.body for func in as_module(source).functions.values()]
+    bound = any(loop.thread_binding is not None for loop in find(bodies, tirx.For))
+    launched = any(Axis.match(stmt) for stmt in find(bodies, tirx.AttrStmt))
+    return bool(find(bodies, tirx.BufferStore)) and not (bound or launched)
 
 
 def _listed(arrays: Any) -> list[Any]:

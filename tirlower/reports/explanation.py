@@ -45,7 +45,7 @@ class KernelExplanation:
             "shared_memory": dataclasses.asdict(self.memory),
             "requests": [dataclasses.asdict(request) for request in self.requests],
             "timeline": [
-                {"role": event.role, "loops": [loop.label for loop in event.loops], "label": event.label}
+                {"role": event.role, "within": [region.label for region in event.regions], "label": event.label}
                 for event in self.events
             ],
             "syncs": [

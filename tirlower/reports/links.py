@@ -63,11 +63,11 @@ def _link(sync: Sync, at: Event, events: Sequence[Event], names: set[str]) -> Li
 def _outward(at: Event, events: Sequence[Event]) -> Iterator[Event]:
     """The events that can follow `at` in the order given, nearest first."""
     rest = list(events[events.index(at) + 1 :])
-    for loop in reversed(at.loops):
-        yield from (event for event in rest if loop in event.loops)
+    for loop in (region for region in reversed(at.regions) if region.repeats):
+        yield from (event for event in rest if loop in event.regions)
         laps = 1 + max(event.pending for event in events)
-        yield from [event for event in events if loop in event.loops] * laps
-        rest = [event for event in rest if loop not in event.loops]
+        yield from [event for event in events if loop in event.regions] * laps
+        rest = [event for event in rest if loop not in event.regions]
     yield from rest
 
 

@@ -61,11 +61,11 @@ def _view(kernel: KernelExplanation, prefix: str) -> dict[str, Any]:
 
 
 def _nested(events: Sequence[Event], depth: int = 0) -> list[Any]:
-    """Events, and for each loop a dict of its label and what is inside it."""
+    """Events, and for each region a dict of it and what is inside it."""
     items: list[Any] = []
-    for loops, run in itertools.groupby(events, lambda event: event.loops[depth : depth + 1]):
+    for regions, run in itertools.groupby(events, lambda event: event.regions[depth : depth + 1]):
         inside = list(run)
-        items += [{"loop": loops[0].label, "inside": _nested(inside, depth + 1)}] if loops else inside
+        items += [{"region": regions[0], "inside": _nested(inside, depth + 1)}] if regions else inside
     return items
 
 

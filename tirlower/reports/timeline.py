@@ -28,14 +28,18 @@ ALLOCATE, USE = "allocate", "use"  # of accumulator registers
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class Region:
+    """A loop, or a branch that only some iterations of a loop take."""
+
     label: str
+    repeats: bool
+    counter: tirx.Var | None = None
 
 
 @dataclass(eq=False)
 class Event:
     role: str
-    loops: tuple[Loop, ...]  # outermost first, and only those that synchronise
+    regions: tuple[Region, ...]  # outermost first, and only those that synchronise
     action: str
     stmt: tirx.Stmt | None = field(repr=False)
     reads: tuple[str, ...] = ()
@@ -72,12 +76,12 @@ def timeline(kernel: tirx.PrimFunc) -> list[Event]:
     """The events of all roles, in the order of the kernel's text. Each role ends with its exit."""
     walk = _Walk(kernel)
     walk.visit(kernel.body, Event(WHOLE_CTA, (), "", None))
-    synchronising = {loop for event in walk.events if event.sync for loop in event.loops}
+    synchronising = {region for event in walk.events if event.sync for region in event.regions}
     events: list[Event] = []
     recent: dict[tuple[object, ...], Event] = {}
     for event in walk.events:
-        event.loops = tuple(loop for loop in event.loops if loop in synchronising)
-        key = (event.role, event.loops, event.action, *([] if event.action in (TMA_LOAD, INIT) else [event.label]))
+        event.regions = tuple(region for region in event.regions if region in synchronising)
+        key = (event.role, event.regions, event.action, *([] if event.action in (TMA_LOAD, INIT) else [event.label]))
         if event.action in (SYNC, COMMIT):
             recent.clear()
         if (twin := recent.get(key)) is not None:
@@ -97,7 +101,7 @@ class _Walk:
         self._accumulators = {pointee(mma.accumulator).source for mma in ops.Wgmma.find(kernel.body)}
 
     def visit(self, stmt: tirx.Stmt | None, place: Event) -> None:
-        """`place` holds the role, loops and guards round the statement."""
+        """`place` holds the role, regions and guards round the statement."""
         for step in statements(stmt):
             if sync := Sync.match(step):
                 self._sync(sync, statements(step.body)[0], place)
@@ -107,9 +111,11 @@ class _Walk:
             elif isinstance(step, tirx.IfThenElse):
                 self._leaf(step, place)
                 for arm, guard in ((step.then_case, step.condition), (step.else_case, tirx.Not(step.condition))):
-                    self.visit(arm, dataclasses.replace(place, guards=(*place.guards, guard)))
+                    by_iteration = any(region.counter in variables(guard) for region in place.regions)
+                    regions = (*place.regions, *([Region(f"if {_last_line(guard)}", False)] if by_iteration else []))
+                    self.visit(arm, dataclasses.replace(place, regions=regions, guards=(*place.guards, guard)))
             elif isinstance(step, tirx.For | tirx.While):
-                inside = dataclasses.replace(place, loops=(*place.loops, Loop(_loop_label(step))))
+                inside = dataclasses.replace(place, regions=(*place.regions, _loop(step)))
                 self._leaf(step, inside if isinstance(step, tirx.While) else place)
                 self.visit(step.body, inside)
             elif isinstance(step, tirx.Evaluate) and (written := all_syncs(self._kernel.with_body(step))):
@@ -161,11 +167,12 @@ def _names(buffers: list[tirx.Buffer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(buffer.name) for buffer in buffers))
 
 
-def _loop_label(loop: tirx.For | tirx.While) -> str:
+def _loop(loop: tirx.For | tirx.While) -> Region:
     if isinstance(loop, tirx.While):
-        return "while"
+        return Region("while", True)
     counted = not find(loop.extent, tirx.Var)
-    return f"for {loop.loop_var.name}" + (f" \u00d7 {_last_line(loop.extent)}" if counted else "")
+    trips = f" \u00d7 {_last_line(loop.extent)}" if counted else ""
+    return Region(f"for {loop.loop_var.name}{trips}", True, loop.loop_var)
 
 
 def _last_line(node: tirx.Stmt | ir.Expr) -> str:

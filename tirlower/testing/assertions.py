@@ -38,8 +38,8 @@ def assert_sync_between(subject: Subject, earlier: str, later: str, *, kind: str
     __tracebackhide__ = True
     if not (earlier.strip() and later.strip()):
         raise TirlowerError('Name both accesses, as in "read of A_shared".')
-    wanted = None if kind is None else _kinds(kind)[0]
     syncs = [sync for kernel in kernels_of(_lowered(subject)).values() for sync in all_syncs(kernel)]
+    wanted = None if kind is None else _kinds(kind, [*mutation.KINDS, *(sync.kind for sync in syncs)])[0]
     for sync in syncs:
         fits = any(_names(first, earlier) and _names(second, later) for first, second in _ordered_pairs(sync))
         if fits and wanted in (None, sync.kind):
@@ -75,7 +75,7 @@ def assert_every_sync_needed(
 ) -> int:
     """The same for every barrier, fence and wait, or for those of some kinds. The arguments are left as they are."""
     __tracebackhide__ = True
-    mod, wanted = _lowered(subject), _kinds(kinds)
+    mod, wanted = _lowered(subject), _kinds(kinds, mutation.KINDS)
     _run_clean(mod, _copies(arguments), options)
     chosen = {number: sync for number, sync in enumerate(mutation.synchronisations(mod)) if sync.kind in wanted}
     idle = [number for number in chosen if not _faults(mutation.without(mod, number), _copies(arguments), options)]
@@ -132,10 +132,10 @@ def _copies(arguments: Sequence[Any]) -> list[Any]:
     return [copy(value) if isinstance(value, np.ndarray) else value for value in arguments]
 
 
-def _kinds(typed: str | Iterable[str]) -> list[str]:
+def _kinds(typed: str | Iterable[str], known: Sequence[str]) -> list[str]:
     kinds = [re.sub(r"[\s-]+", "_", kind.strip().lower()) for kind in ([typed] if isinstance(typed, str) else typed)]
-    if not kinds or not set(kinds) <= set(mutation.KINDS):
-        raise TirlowerError(f"{typed!r} is no kind of synchronisation. Use any of {', '.join(mutation.KINDS)}.")
+    if not kinds or not set(kinds) <= set(known):
+        raise TirlowerError(f"{typed!r} is no kind of synchronisation. Use any of {', '.join(dict.fromkeys(known))}.")
     return kinds
 
 

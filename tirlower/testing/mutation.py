@@ -74,6 +74,8 @@ def _kind(stmt: tirx.Evaluate) -> str | None:
 def _filter(mod: tvm.IRModule, keep: Callable[[Synchronisation], bool]) -> tvm.IRModule:
     def visit(stmt: tirx.Stmt, record: Sync | None) -> tirx.Stmt:
         if isinstance(stmt, tirx.Evaluate) and (kind := _kind(stmt)):
+            if record and record.kind not in KINDS:
+                return stmt  # it is there for speed, and orders no memory
             if record and record.kind == INIT_FENCE:
                 kind = INIT_FENCE  # it is written as two instructions, and one is a proxy fence
             return stmt if keep(Synchronisation(kind, stmt, record.reason if record else None)) else tirx.Evaluate(0)
