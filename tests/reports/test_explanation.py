@@ -121,3 +121,10 @@ def test_work_on_only_some_iterations_is_shown_under_its_condition():
     deferred = [event.regions[-1] for event in events if event.action == timeline.TMA_STORE and event.regions]
     assert len({region.label for region in deferred}) == 2
     assert all(region.label.startswith("if ") and "k_tile" in region.label for region in deferred)
+
+
+def test_each_kernel_of_a_function_gets_its_own_requests():
+    product, total = reports.explain(schedules.matmul(64, 64, 1024, config="tile=64x64 split_k=2 stages=3")).kernels
+    assert ("slots of A_shared, B_shared", "3") in [(request.what, request.obtained) for request in product.requests]
+    assert all(request.met for request in product.requests + total.requests)
+    assert not any("slots" in request.what for request in total.requests)

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tirlower.driver.build import build, remarks_in, trace
 from tirlower.driver.codegen import kernels_of
@@ -18,6 +18,7 @@ from tirlower.driver.target import DEFAULT_TARGET, TargetLike
 from tirlower.driver.trace import Trace
 from tirlower.errors import TirlowerError, TirlowerWarning
 from tirlower.ir.arena import SharedMemory, shared_memory
+from tirlower.ir.launches import launched_kernel
 from tirlower.ir.nodes import constant, find
 from tirlower.ir.remarks import Remark
 from tirlower.ir.tile_kernel import Axis
@@ -88,11 +89,11 @@ def explain(source: Source, target: TargetLike = DEFAULT_TARGET, *, pipeline: Pi
         except TirlowerError as failure:
             error = failure
     typed = next((step.previous for step in record.steps if step.name == "LowerToPtx"), None) or record.steps[-1]
-    functions, asked = kernels_of(typed.module), requests(record)
-    if len(asked) != len(functions):  # some kernels have no tiles, so the requests cannot be told apart
-        asked = [[request for each in asked for request in each], *([] for _ in functions)]
+    hosts = sorted(typed.module.functions.items(), key=lambda item: item[0].name_hint)
+    launched = [name for _, func in hosts for call in find(func.body, ir.Call) if (name := launched_kernel(call))]
+    asked = dict(zip(launched, requests(record), strict=False))
     log = "" if compiled is None else compiled.compiler_log
-    kernels = [_kernel(name, func, each, log) for (name, func), each in zip(functions.items(), asked, strict=False)]
+    kernels = [_kernel(name, func, asked.get(name, []), log) for name, func in kernels_of(typed.module).items()]
     remarks = remarks_in(record.module) if compiled is None else compiled.remarks
     return Explanation(record, kernels, remarks, compiled, error)
 

@@ -23,35 +23,48 @@ class Request:
 
 
 def requests(trace: Trace) -> list[list[Request]]:
-    """For each tile kernel, in program order. It is empty unless the trace goes past the tile passes."""
-    tiled = [step for step in trace.steps if step.changed and _tile_kernels(step)]
-    lowered = next((step for step in trace.steps if tiled and step.number > tiled[-1].number and step.changed), None)
-    if lowered is None:
+    """For each launch, by function name and then in program order. Empty unless the trace passes LowerTiles."""
+    changed = [step for step in trace.steps if step.changed]
+    tiled = [step for step in changed if any(map(TileKernel.match, _launches(step)))]
+    if not tiled or tiled[-1] is changed[-1]:
         return []
-    asked, obtained = _tile_kernels(tiled[0]), _tile_kernels(tiled[-1])
-    deferring = next((step for step in tiled if step.name == "DeferStores" and step.previous), None)
-    deferred = [False] * len(asked)
-    if deferring and deferring.previous:
-        pairs = zip(_tile_kernels(deferring.previous), _tile_kernels(deferring), strict=False)
-        deferred = [not structural_equal(before.body, after.body, map_free_vars=True) for before, after in pairs]
-    threads = [_extent(axis) for axis in _axes(lowered) if axis.tag == "threadIdx.x"]
-    return [
-        [*_stages(wish, got), *_about_the_grid(wish, got, count, defers)]
-        for wish, got, count, defers in zip(asked, obtained, threads, deferred, strict=False)
-    ]
+    lowered = changed[changed.index(tiled[-1]) + 1]
+    # Until blocks have become loops, a launch without tiles is not an attribute, so only tile kernels are counted.
+    asked, deferred = iter(_tile_kernels(tiled[0])), iter(_deferred(tiled))
+    found: list[list[Request]] = []
+    for before, after in zip(_launches(tiled[-1]), _launches(lowered), strict=False):
+        got = TileKernel.match(before)
+        if got is None or (wish := next(asked, None)) is None:
+            found.append([])
+            continue
+        axes = filter(None, map(Axis.match, find(after, tirx.AttrStmt)))
+        threads = next((_extent(axis) for axis in axes if axis.tag == "threadIdx.x"), 0)
+        found.append([*_stages(wish, got), *_about_the_grid(wish, got, threads, next(deferred, False))])
+    return found
 
 
-def _attributes(step: Step) -> list[tirx.AttrStmt]:
-    functions = sorted(step.module.functions.items(), key=lambda item: item[0].name_hint)
-    return [stmt for _, func in functions for stmt in find(func.body, tirx.AttrStmt)]
+def _launches(step: Step) -> list[tirx.Stmt]:
+    found: list[tirx.Stmt] = []
+    inner: set[tirx.Stmt] = set()
+    for _, func in sorted(step.module.functions.items(), key=lambda item: item[0].name_hint):
+        for stmt in find(func.body, tirx.AttrStmt):
+            if stmt not in inner and (stmt.attr_key == keys.GRID or Axis.match(stmt)):
+                found.append(stmt)
+                inner.update(find(stmt.body, tirx.AttrStmt))
+    return found
 
 
 def _tile_kernels(step: Step) -> list[TileKernel]:
-    return [kernel for stmt in _attributes(step) if (kernel := TileKernel.match(stmt))]
+    return list(filter(None, map(TileKernel.match, _launches(step))))
 
 
-def _axes(step: Step) -> list[Axis]:
-    return [axis for stmt in _attributes(step) if (axis := Axis.match(stmt))]
+def _deferred(tiled: list[Step]) -> list[bool]:
+    """Deferred stores leave no mark but the change itself."""
+    for step in tiled:
+        if step.name == "DeferStores" and step.previous:
+            pairs = zip(_tile_kernels(step.previous), _tile_kernels(step), strict=False)
+            return [not structural_equal(before.body, after.body, map_free_vars=True) for before, after in pairs]
+    return []
 
 
 def _extent(axis: Axis) -> int:
