@@ -6,6 +6,7 @@ from tvm.script import tirx as T
 import tirlower
 from tests.cases.hazards import abc_reuse_dyn, abc_reuse_static, static_and_dyn_mixed, two_kernels_one_function
 from tests.passes.memory_helpers import full_arena, kernels, merge, sized_at_launch
+from tirlower import testing
 from tirlower.hardware import SHARED_MEMORY_BYTES
 from tirlower.ir.arena import DYNAMIC_SIZE, shared_memory
 from tirlower.ir.launches import launched_kernel
@@ -23,7 +24,7 @@ def launch_sizes(mod):
 def run_case(mod, case):
     arrays = case.inputs(np.random.default_rng(0))
     expected = case.reference(*arrays)
-    simulate(mod, *arrays)
+    testing.assert_race_free(mod, *arrays)
     np.testing.assert_allclose(arrays[-1], expected[-1], rtol=1e-4, atol=1e-4)
 
 
@@ -31,8 +32,11 @@ def run_case(mod, case):
 def test_output_tile_takes_the_operands_bytes_behind_a_barrier_that_the_twin_lacks(case):
     apart = tirlower.default_pipeline().replace("MergeSharedMemoryAllocations", MergeSharedMemoryAllocations(False))
     merged, twin = tirlower.lower(case.make()), tirlower.lower(case.make(), pipeline=apart)
-    memory = shared_memory(*kernels(merged))
-    assert any(memory[f"C_{case.SCOPE}"].overlaps(memory[f"{operand}_{case.SCOPE}"]) for operand in "AB")
+    memory, (a, b, c) = shared_memory(*kernels(merged)), (f"{tile}_{case.SCOPE}" for tile in "ABC")
+    operand = a if memory[c].overlaps(memory[a]) else b
+    testing.assert_overlaid(merged, operand, c)
+    testing.assert_barrier_between(merged, f"read of {operand}", f"write of {c}")
+    testing.assert_not_overlaid(twin, operand, c)
     assert (memory.nbytes, shared_memory(*kernels(twin)).nbytes) == (8192, 12288)
     run_case(merged, case)
     run_case(twin, case)
@@ -42,7 +46,7 @@ def test_output_tile_takes_the_operands_bytes_behind_a_barrier_that_the_twin_lac
 
     assert not overlay_barriers(twin)
     (barrier,) = overlay_barriers(merged)
-    with pytest.raises(tirlower.RaceError):
+    with pytest.raises(AssertionError, match="Race in"):
         run_case(without(merged, barrier), case)
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.simulator.kernels import dense_bf16, grouped_fp8
-from tests.simulator.mutation import synchronisations, without
 from tests.simulator.support import assert_close, dense_problem, grouped_problem, lower
 from tirlower.errors import RaceError, SimulationError
 from tirlower.simulator import simulate
+from tirlower.testing.mutation import synchronisations, without
 
 
 @pytest.fixture(scope="module")
