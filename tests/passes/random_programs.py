@@ -13,7 +13,7 @@ from tests.passes.sync_helpers import kernel
 
 BLOCKS = 2
 SHAPES = [(64, 1, 1), (128, 1, 1), (32, 4, 1), (8, 4, 2), (16, 2, 3), (100, 1, 1), (256, 1, 1), (32, 1, 1)]
-DTYPES = ["int8", "int16", "int32", "int64", "float16", "float32"]
+DTYPES = ["int8", "int16", "int32", "int32", "int64", "float16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Program:
                         declared.append(needed)
                         lines += _declare(needed, math.prod(self.shape))
             lines += _render(stmt)
-        return "\n".join([*lines, "Y[bx, t] = acc[0]"])
+        return "\n".join([*lines, 'T.ptx["cp.async.wait_all"]()', "Y[bx, t] = acc[0]"])
 
     def function(self):
         return kernel(self.text(), self.shape, BLOCKS)
@@ -106,6 +106,8 @@ class _Generator:
 
     def statement(self, counters, depth, barriers):
         kinds = ["load", "load", "store", "store", "copy", "vector"] + ["if", "loop", "loop"] * (depth > 0)
+        words = [buffer for buffer in self.buffers if buffer.dtype == "int32"]
+        kinds += ["async", "async", "commit", "wait"] * bool(words)
         kind = self.pick(*kinds, *["barrier"] * barriers, *["jump"] * bool(counters))
         if kind == "load":
             return "load", self.element(counters)
@@ -114,6 +116,14 @@ class _Generator:
             width = 2 if kind == "vector" and buffer.size > self.threads else 1
             source = self.element(counters) if kind == "copy" else None
             return "store", (buffer, self.distinct(buffer.size // width, counters)), width, source
+        if kind == "async":
+            buffer = self.pick(*words)
+            return "async", (buffer, self.distinct(buffer.size, counters))
+        if kind in ("commit", "wait"):
+            return (
+                "ptx",
+                '"cp.async.commit_group"]()' if kind == "commit" else f'"cp.async.wait_group"]({self.pick(0, 1)})',
+            )
         if kind == "if":
             # A barrier in one arm would put the other arm ahead of its second half, which lockstep does not.
             otherwise = self.block(counters, depth - 1, 0, 2, False) if self.pick(0, 1) else ()
@@ -178,6 +188,12 @@ def _render(stmt):
                 f"    {name}_next[0] = {name}_next[0] + 1",
                 *_indented(body),
             ]
+        case "async", (buffer, index):
+            return [
+                f'T.ptx["cp.async.ca.shared.global"](T.address_of({buffer.name}[{index}]), T.address_of(X[bx, t]), 4)'
+            ]
+        case "ptx", instruction:
+            return [f"T.ptx[{instruction}"]
         case ("barrier",):
             return ['T.tvm_storage_sync("shared")']
     return [stmt[0]]
@@ -228,6 +244,8 @@ class _Lockstep:
                 for trip in range(extents.max()):
                     self.names[name] = trip
                     self.block(body, inside & (trip < extents), inside)
+            case "async", (buffer, index):
+                self.array(buffer)[self.evaluate(index)[active]] = self.evaluate("X[bx, t]")[active]
             case ("break",):
                 looping &= ~active
                 return np.zeros_like(active)

@@ -185,7 +185,7 @@ def with_residual(m, n, k):
     return te.create_prim_func([a, b, r, c])
 
 
-SMALL = "tile=128x128 stages=2 cluster=1x1"
+SMALL = "tile=128x128 stages=2 cluster=1x1 persistent defer_stores=false"
 REAL = {
     "one slot": ((384, 128, 64), {"config": f"{SMALL} store_columns=128 store_slots=1"}, "sBfBs"),
     "two slots": ((384, 128, 64), {"config": f"{SMALL} store_columns=64 store_slots=2"}, "sBfBsBfBs"),

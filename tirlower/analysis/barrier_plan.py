@@ -22,7 +22,7 @@ from tirlower.errors import ScheduleError
 from tirlower.ir import ops
 
 _MAX_TRIALS = 24  # walks spent on dropping barriers, so that the time stays linear
-_MAX_FOLLOWED = 8  # Beyond this many, barriers that already have a reason are not searched for more.
+_MAX_FOLLOWED = 8  # barriers whose hazards are looked for at one time: the latest that have none yet
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,8 @@ class _Witnesses(_PlannedFlow):
 
     def arrive(self, point: Node, state: State) -> State:
         if len(state.spared) > _MAX_FOLLOWED:  # They pile up after loops that may run zero times.
-            state = state._replace(spared=frozenset(item for item in state.spared if not self.hazards[item[0]]))
+            ranked = sorted(state.spared, key=lambda item: (bool(self.hazards[item[0]]), -item[0].order))
+            state = state._replace(spared=frozenset(ranked[:_MAX_FOLLOWED]))
         return super().arrive(point, state)
 
     def check(self, point: Node, touch: Touch, state: State) -> None:
