@@ -18,6 +18,7 @@ from tirlower.passes.pipeline_mmas import PipelineMmas
 from tirlower.passes.pipeline_tma_stores import PipelineTmaStores
 from tirlower.passes.recognize_tiles import RecognizeTiles
 from tirlower.passes.record_signature import RecordSignature
+from tirlower.passes.rotate_main_loops import RotateMainLoops
 from tirlower.passes.skip_empty_launches import SkipEmptyLaunches
 from tirlower.passes.specialize_warps import SpecializeWarps
 from tirlower.passes.split_host_device import SplitHostDevice
@@ -44,6 +45,7 @@ __all__ = [
     "PipelineTmaStores",
     "RecognizeTiles",
     "RecordSignature",
+    "RotateMainLoops",
     "SkipEmptyLaunches",
     "SpecializeWarps",
     "SplitHostDevice",

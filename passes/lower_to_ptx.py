@@ -63,8 +63,8 @@ def _value(call: ir.Call) -> ir.Expr:
             return T.tvm_warp_shuffle(_u32(_ALL_LANES), thread // WARP_THREADS, 0, WARP_THREADS, WARP_THREADS)
         case ops.Elect():
             return tirx.NE(T.cuda.elect_sync(), _u32(0))
-        case ops.RingSlot(cursor):
-            return cursor
+        case ops.RingSlot(value) | ops.OnHost(value):
+            return value
     return call
 
 

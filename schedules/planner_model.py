@@ -19,45 +19,50 @@ CYCLES_PER_MICROSECOND = 1560.0
 class Machine:
     """Every constant of the model, for an H100 SXM. Rates are per cycle."""
 
-    launch_cycles: float = 8000.0  # from the call to the first operand tile
-    walk_cycles: float = 600.0  # setting a persistent loop up
-    cluster_launch_cycles: float = 700.0  # for each doubling of the cluster
-    second_kernel_cycles: float = 4500.0  # adding the parts of a split K
-    idle_clock_gain: float = 0.2  # how much faster the tensor cores of a nearly idle GPU run
+    launch_cycles: float = 7650.0  # from the call to the first operand tile
+    walk_cycles: float = 1970.0  # setting a persistent loop up
+    cluster_launch_cycles: float = 60.3  # for each doubling of the cluster
+    second_kernel_cycles: float = 4250.0  # adding the parts of a split K
+    idle_clock_gain: float = 0.543  # how much faster the tensor cores of a nearly idle GPU run
 
-    mma_cycles_per_column: float = 0.49  # of one m64 instruction
-    operand_read_bytes: float = 150.0  # by the tensor cores of one SM
-    step_cycles: float = 10.0  # the wait and release of each K tile
-    least_step_cycles: float = 250.0  # the latency of a K tile's chain of instructions
-    promotion_cycles: float = 1.1  # for each accumulator register
-    promotion_latency_cycles: float = 130.0  # draining the tensor cores before each promotion
+    mma_cycles_per_column: float = 0.444  # of one m64 instruction
+    operand_read_bytes: float = 130.0  # by the tensor cores of one SM
+    step_cycles: float = 56.8  # the wait and release of each K tile
+    least_step_cycles: float = 351.0  # the latency of a K tile's chain of instructions
+    promotion_cycles: float = 0.906  # for each accumulator register
+    promotion_latency_cycles: float = 101.0  # draining the tensor cores before each promotion
     promotion_exposure: float = 0.3  # the share of a promotion that another warpgroup does not hide
 
-    row_cycles: float = 2.0  # for one SM's TMA unit to ask for a row of a box
-    l2_rows: float = 40.0  # that L2 serves to all SMs
-    sm_bytes: float = 68.0  # into one SM, multicast included
-    pitch_16_cost: float = 2.0  # of a row that starts on an odd multiple of 16 bytes, and so on
-    pitch_32_cost: float = 1.3
-    pitch_64_cost: float = 1.1
-    narrow_row_cost: float = 0.8  # of a row of 64 or 32 bytes
-    absent_row_cost: float = 0.5  # of a row past the tensor's edge
-    load_latency_cycles: float = 1300.0
-    cluster_step_cost: float = 0.004  # peers wait for one another; for each doubling of the cluster
+    row_cycles: float = 0.802  # for one SM's TMA unit to ask for a row of a box
+    l2_rows: float = 113.0  # that L2 serves to all SMs
+    sm_bytes: float = 94.1  # into one SM, multicast included
+    pitch_16_cost: float = 3.35  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
+    pitch_32_cost: float = 1.83
+    pitch_64_cost: float = 0.105
+    narrow_row_cost: float = 0.683  # of a row of 64 or 32 bytes
+    absent_row_cost: float = 5.62  # of a row past the tensor's edge, which TMA fills with zeros slowly
+    load_latency_cycles: float = 1400.0
+    cluster_step_cost: float = 0.00849  # peers wait for one another; for each doubling of the cluster
 
-    dram_bytes: float = 1800.0
-    l2_capacity: float = 24e6  # what stays resident, given that each half of L2 keeps its own copy
-    eviction_cost: float = 0.25  # of each byte that pushes an older, perhaps dirty, line out of L2
-    scattered_readers_cost: float = 0.25  # of an operand whose readers a cluster has pulled apart
+    dram_bytes: float = 1730.0
+    l2_capacity: float = 34e6  # what stays resident, given that each half of L2 keeps its own copy
+    eviction_cost: float = 0.223  # of each byte that pushes an older, perhaps dirty, line out of L2
+    scattered_readers_cost: float = 0.164  # of an operand whose readers are not neighbours
+    early_eviction_cost: float = 0.32  # more, if L2 may drop it before the last of them has read it
+    shared_sector_cost: float = 0.245  # extra, of an output whose tiles meet inside 64 bytes
+    streaming_bytes: float = 60.5  # from DRAM into one SM
 
-    tile_cycles: float = 300.0  # draining the last multiply, and finding the next tile
-    chunk_cycles: float = 70.0  # the barriers round one staged chunk
-    store_bytes: float = 110.0  # from registers to shared memory, and the reverse
-    store_drain_bytes: float = 24.0  # from one SM to L2
-    epilogue_lanes: float = 128.0  # operations in a cycle
-    deferred_exposure: float = 0.1  # the share of a deferred store that still slows the main loop
-    ping_pong_exposure: float = 0.1  # the share of a hidden epilogue that still slows the other team
+    tile_cycles: float = 65.3  # draining the last multiply, and finding the next tile
+    chunk_cycles: float = 98.1  # the barriers round one staged chunk
+    store_bytes: float = 46.0  # from registers to shared memory, and the reverse
+    store_drain_bytes: float = 63.6  # from one SM to L2
+    narrow_store_cost: float = 0.749  # extra, if a stored row is no multiple of 64 bytes
+    epilogue_lanes: float = 281.0  # operations in a cycle
+    deferring_cycles: float = 53.2  # setting the held registers up, and going round the last tile once more
+    deferred_exposure: float = 0.0484  # the share of a deferred store that still slows the main loop
+    ping_pong_exposure: float = 0.0809  # the share of a hidden epilogue that still slows the other team
 
-    overlap: float = 6.0  # the p of the p-norm that joins two limits: higher is closer to their maximum
+    overlap: float = 3.96  # the p of the p-norm that joins two limits: higher is closer to their maximum
 
     @staticmethod
     def resident(cluster: int) -> int:
@@ -113,8 +118,11 @@ def estimate(whole: Problem, choice: Choice, machine: Machine = H100) -> Estimat
     busy = waves * main_loop + (waves - 1) * exposed
 
     traffic = _dram_bytes(problem, choice, machine, ctas)
-    dram = traffic / machine.dram_bytes
+    last_wave = slots - (waves - 1) * ctas  # too few CTAs cannot keep DRAM busy
+    rates = [min(machine.dram_bytes, count * machine.streaming_bytes) for count in (ctas, last_wave)]
+    dram = traffic / slots * ((slots - last_wave) / rates[0] + last_wave / rates[1])
     fixed = machine.launch_cycles + choice.persistent * machine.walk_cycles + doublings * machine.cluster_launch_cycles
+    fixed += choice.defer_stores * machine.deferring_cycles
     if choice.split_k > 1:
         fixed += machine.second_kernel_cycles + 4 * problem.batches * problem.m * problem.n / machine.dram_bytes
     cycles = fixed + _join(machine, busy, dram) + epilogue + drain
@@ -133,10 +141,13 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, ctas: int) -
             if evict == "first"
             else machine.eviction_cost * min(rows * row_bytes, 2 * machine.l2_capacity / problem.batches)
         )
-        return rows * row_bytes * (1 + is_scattered * machine.scattered_readers_cost) + evicting
+        scattering = machine.scattered_readers_cost + (evict == "first") * machine.early_eviction_cost
+        return rows * row_bytes * (1 + is_scattered * scattering) + evicting
 
-    a = (size(problem.m, choice.evict_a, choice.cluster_m > 1 and tiles_n > choice.cluster_n), tiles_m, choice.tile_m)
-    b = (size(problem.n, choice.evict_b, choice.cluster_n > 1 and tiles_m > choice.cluster_m), tiles_n, choice.tile_n)
+    a_scattered = tiles_n > choice.cluster_n and (choice.cluster_m > 1 or choice.band_axis == "m")
+    b_scattered = tiles_m > choice.cluster_m and (choice.cluster_n > 1 or choice.band_axis == "n")
+    a = (size(problem.m, choice.evict_a, a_scattered), tiles_m, choice.tile_m)
+    b = (size(problem.n, choice.evict_b, b_scattered), tiles_n, choice.tile_n)
     (kept, tiles_along, kept_tile), (streamed, tiles_across, streamed_tile) = (
         (a, b) if choice.band_axis == "m" else (b, a)
     )
@@ -145,7 +156,9 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, ctas: int) -
     wave = min(ceil_div(ctas, band), tiles_across) * streamed_tile * row_bytes
     kept_reads = 1 + max(band * tiles_across / ctas - 1, 0) * _miss_rate(strip + wave, machine)
     streamed_reads = 1 + (ceil_div(tiles_along, band) - 1) * _miss_rate(strip + streamed, machine)
-    epilogue = problem.m * problem.n * (sum(problem.outputs) + sum(problem.inputs))
+    is_ragged = choice.tile_n * min(problem.outputs, default=0) % hardware.SWIZZLE_SPANS[1] > 0
+    written = sum(problem.outputs) * (1 + is_ragged * machine.shared_sector_cost)
+    epilogue = problem.m * problem.n * (written + sum(problem.inputs))
     return problem.batches * (kept * kept_reads + streamed * streamed_reads + epilogue)
 
 
@@ -177,8 +190,8 @@ def _load_cycles(problem: Problem, choice: Choice, machine: Machine, active_ctas
         height, width = (choice.tile_k, side) if transposed else (side, choice.tile_k)
         width *= problem.operand_bytes
         span = next((span for span in hardware.SWIZZLE_SPANS if width % span == 0), line)
-        cost = {16: machine.pitch_16_cost, 32: machine.pitch_32_cost, 64: machine.pitch_64_cost}.get(pitch, 1.0)
-        cost = (cost if pitch < span else 1.0) * (1.0 if span == line else machine.narrow_row_cost)
+        cost = {16: machine.pitch_16_cost, 32: machine.pitch_32_cost, 64: machine.pitch_64_cost}.get(pitch, 0.0)
+        cost = (1 + cost * (pitch < span)) * (1.0 if span == line else machine.narrow_row_cost)
         present = min(extent / side, 1.0)
         return height * width / span * (present * cost + (1 - present) * machine.absent_row_cost)
 
@@ -196,6 +209,8 @@ def _epilogue_cycles(problem: Problem, choice: Choice, machine: Machine) -> tupl
     computing = machine.tile_cycles + elements * problem.epilogue_operations / machine.epilogue_lanes
     moving = elements * (sum(problem.outputs) + sum(problem.inputs)) / machine.store_bytes
     draining = min(choice.tile_m, problem.m) * choice.tile_n * sum(problem.outputs) / machine.store_drain_bytes
+    if not choice.swap and choice.store_columns * sum(problem.outputs) % hardware.SWIZZLE_SPANS[1]:
+        draining *= 1 + machine.narrow_store_cost
     # Chunks beyond the slots wait for an earlier store to leave, and then for their own input to arrive.
     late = max(chunks - choice.store_slots, 0)
     waiting = draining * late / chunks

@@ -15,7 +15,7 @@ from tirlower.errors import ScheduleError
 from tirlower.schedules.config import Config
 from tirlower.schedules.hopper import MAX_BAND
 from tirlower.schedules.planner_model import Machine, tile_counts
-from tirlower.schedules.problem import SCALE_BLOCK, Choice, Problem, ceil_div, objection, stages_that_fit
+from tirlower.schedules.problem import Choice, Problem, ceil_div, objection, stages_that_fit
 
 _MMA_ROWS = (128, 64, 256, 192)
 _MMA_COLUMNS = (*range(256, 128, -16), *range(128, 8, -8))
@@ -27,6 +27,7 @@ _LEAST_TILES_IN_A_PART = 4
 _SHORT_STEP_ELEMENTS = 64 * 64  # a tile of no more than this may take twice the depth, to halve its waits
 _LEAST_GROUPED_BAND = 4
 _STREAMED_RATIO = 4
+_WIDEST_PROMOTION = 192  # wider, and the two accumulators do not fit in registers
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Space:
             widths = self._options(across, self._widths(problem.m if swap else problem.n))
             for rows, columns in itertools.product(self._options(down, _MMA_ROWS), widths):
                 store_columns = wanted.get("store_columns", _store_widths(columns)[0])
-                in_halves = promote and columns == 2 * SCALE_BLOCK and rows > hardware.MMA_ROWS
+                in_halves = promote and columns > _WIDEST_PROMOTION and columns % 32 == 0 and not swap
                 for (warpgroups, ping_pong), tile_k in itertools.product(
                     self._teams(rows), self._depths(rows * columns)
                 ):
@@ -119,7 +120,7 @@ class Space:
                         "warpgroups": warpgroups,
                         "ping_pong": ping_pong,
                         "promote": promote,
-                        "promote_columns": SCALE_BLOCK if in_halves else columns,
+                        "promote_columns": columns // 2 if in_halves else columns,
                         "persistent": True,
                         "specialize": True,
                         "store_columns": store_columns,
@@ -161,19 +162,26 @@ class Space:
         # Walking tiles costs a short kernel a few per cent, and buys nothing if each CTA has one.
         needs_walk = not (one_wave and problem.static_tiles) or problem.grouped or tile.ping_pong or tile.defer_stores
 
-        # The tiles in flight should form a square of the output, in bands of about equal height.
-        square = math.sqrt(hardware.SM_COUNT * tile.tile_n / tile.tile_m)
-        band = square if not problem.static_tiles else ceil_div(tiles_m, max(round(tiles_m / square), 1))
+        # The tiles in flight should form a square of the output, in bands of about equal height. Neighbours in a band
+        # share the other operand, so a product with few columns is banded across them.
+        few_columns = problem.n < problem.m and tiles_n**2 * tile.tile_n < hardware.SM_COUNT * tile.tile_m / 2
+        axis = self.wanted.get("band_axis", "n" if few_columns else "m")
+        sides = [(tiles_m, tile.tile_m, tile.cluster_m), (tiles_n, tile.tile_n, tile.cluster_n)]
+        (along, side, peers), (_, other_side, _) = sides if axis == "m" else sides[::-1]
+        square = math.sqrt(hardware.SM_COUNT * other_side / side)
+        band = ceil_div(along, max(round(along / square), 1)) if problem.static_tiles else square
         if problem.grouped:
-            band = min(square, max(tiles_m, _LEAST_GROUPED_BAND))
+            band = min(square, max(along, _LEAST_GROUPED_BAND))
 
         def hint(readers: int, sharers: int, own: int, other: int) -> str:
             """An operand that is read once, or by CTAs that all run together, need not push anything out of L2."""
-            return "first" if own >= _STREAMED_RATIO * other and (readers <= sharers or one_wave) else "normal"
+            together = readers <= sharers or (one_wave and sharers == cluster)
+            return "first" if own >= _STREAMED_RATIO * other and together else "normal"
 
         ruled = {
             "persistent": needs_walk,
-            "band": min(max(round(band / tile.cluster_m), 1) * tile.cluster_m, MAX_BAND),
+            "band_axis": axis,
+            "band": min(ceil_div(round(band), peers) * peers, MAX_BAND),
             "evict_a": hint(tiles_n, tile.cluster_n, problem.m, problem.n),
             "evict_b": hint(tiles_m, tile.cluster_m, problem.n, problem.m),
         }

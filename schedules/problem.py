@@ -11,7 +11,7 @@ from tirlower.schedules.hopper import MAX_BAND, MAX_WARPGROUPS
 SCALE_BLOCK = 128  # a block scale spans this many elements of K, and of N for B
 GROUP_ALIGNMENT = 128  # in contiguous mode, groups start on multiples of this many rows
 
-_ACCUMULATOR_REGISTERS = {1: 208, 2: 208, 3: 128}  # what a thread can spare, by the number of computing warpgroups
+_ACCUMULATOR_REGISTERS = {1: 200, 2: 200, 3: 128}  # what a thread can spare, by the number of computing warpgroups
 _MOST_COLUMNS_FOR_THREE = 200  # one wgmma must fit in the 128 registers that 512 threads start with
 _SLOT_BARRIER_BYTES = 16
 _ARENA_SLACK_BYTES = 256  # alignment between small buffers

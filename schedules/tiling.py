@@ -50,8 +50,11 @@ class TiledKernel:
         if routing:
             binds = [tirx.Bind(scalars[var], substitute(value, corner)) for var, value in routing.scalars]
             body = sequence([*binds, guarded([substitute(routing.live, corner)], body)])
-        body = loop(n_tile, tirx.ceildiv(product.n, choice.tile_n), body)
-        body = loop(m_tile, tirx.ceildiv(product.m, choice.tile_m), body)
+        # CTAs start in grid order. Neighbours that ask for the same tile of an operand share one request to L2.
+        self._rows_first = not choice.persistent and choice.band_axis == "m" and routing is None
+        grid = [(n_tile, tirx.ceildiv(product.n, choice.tile_n)), (m_tile, tirx.ceildiv(product.m, choice.tile_m))]
+        for var, extent in reversed(grid) if self._rows_first else grid:
+            body = loop(var, extent, body)
         self.body = loop(batch, product.batches, body) if batched else body
 
     def mark(self, sch: s_tir.Schedule) -> None:
@@ -60,7 +63,7 @@ class TiledKernel:
         hopper.bind_tiles(sch, *grid)
         for mark in self._writer.marks:
             mark(sch)
-        m_tile, n_tile = grid[-2:]
+        m_tile, n_tile = reversed(grid[-2:]) if self._rows_first else grid[-2:]
         hopper.warpgroups(sch, m_tile, choice.warpgroups)
         if choice.persistent:
             hopper.persist(sch, m_tile if choice.band_axis == "m" else n_tile, choice.band)

@@ -25,6 +25,7 @@ def default_pipeline() -> Pipeline:
         passes.PipelineMmas(),
         passes.DeferStores(),
         passes.SpecializeWarps(),
+        passes.RotateMainLoops(),
         passes.StaggerWarpgroups(),
         passes.LowerTiles(),
         # Threads: memory is placed first, and only then synchronised.

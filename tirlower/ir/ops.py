@@ -16,6 +16,12 @@ class ResidentCtas(Operation, result="int32"):
     cluster: int
 
 
+class OnHost(Operation, result="int32"):
+    """Its argument. Bound before a launch, it stays there: the simplifier would paste a plain value into the kernel."""
+
+    value: Expr
+
+
 class WarpId(Operation, result="int32"):
     """threadIdx.x // 32, in a form that the assembler knows to be the same across a warp."""
 
