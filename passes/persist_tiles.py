@@ -17,7 +17,7 @@ from tirlower.errors import ScheduleError
 from tirlower.hardware import WARP_THREADS
 from tirlower.ir.annotations import PERSISTENT, TILE
 from tirlower.ir.nodes import constant, sequence, statements, substitute, variables
-from tirlower.ir.ops import Ballot, NthSetBit, ResidentCtas
+from tirlower.ir.ops import Ballot, NthSetBit, OnHost, ResidentCtas
 from tirlower.ir.scalars import all_of, assign, conjuncts, declare, int32, repeat, when
 from tirlower.ir.tile_kernel import Axis, TileKernel
 from tirlower.ir.tile_ops import Lane, is_tile_op, leaves
@@ -52,19 +52,28 @@ class PersistTiles(TilePass):
         groups = form_groups(kernel.without(PERSISTENT), context)
         outer, y, x = groups.kernel.grid
         rows, columns = (y, x) if tag == y.tag else (x, y)
-        cta, resident = tirx.Var("blockIdx_x", "int32"), tirx.Var("resident_ctas", "int32")
-        band = max(height // groups.sizes[tag], 1)
-        walk = _Walk(outer, rows, columns, band, cta // groups.size, resident // groups.size)
+        cta, resident, workers = (tirx.Var(name, "int32") for name in ("blockIdx_x", "resident_ctas", "workers"))
+        walk = _Walk(outer, rows, columns, max(height // groups.sizes[tag], 1), cta // groups.size, workers)
 
         live, body = _split_guard(groups.kernel.body, {columns.var, groups.rank})
         body = substitute(_mark_tile(body), {groups.rank: cta % groups.size})
         tiles = context.facts.simplify(outer.extent * rows.extent * columns.extent)
+        count = _fewest_workers(tiles, resident // groups.size)
         return replace(
             groups.kernel,
-            host=(*kernel.host, tirx.Bind(resident, ResidentCtas(groups.size).expr())),
-            grid=(Axis("blockIdx.x", cta, tirx.min(resident, tiles * groups.size)),),
+            host=(
+                *kernel.host,
+                tirx.Bind(resident, ResidentCtas(groups.size).expr()),
+                tirx.Bind(workers, OnHost(count).expr()),
+            ),
+            grid=(Axis("blockIdx.x", cta, workers * groups.size),),
             body=_walk_all(walk, tiles, body) if live is None else _walk_live(walk, live, body),
         )
+
+
+def _fewest_workers(tiles: ir.Expr, most: ir.Expr) -> ir.Expr:
+    """As few as take no more waves. The card's power is shared, so SMs left idle throughout speed the others up."""
+    return tirx.ceildiv(tiles, tirx.max(tirx.ceildiv(tiles, most), 1))
 
 
 def _split_guard(body: tirx.Stmt, varying: set[tirx.Var]) -> tuple[ir.Expr | None, tirx.Stmt]:
