@@ -14,6 +14,7 @@ from tirlower import schedules, testing
 from tirlower.ir import ops
 from tirlower.ir.nodes import substitute, variables
 from tirlower.passes import InjectProxyFences
+from tirlower.testing.mutation import synchronisations, without
 
 DECLARATIONS = """
 C = T.alloc_buffer((8192,), "float32", scope="shared")
@@ -191,11 +192,6 @@ REAL = {
     "two slots": ((384, 128, 64), {"config": f"{SMALL} store_columns=64 store_slots=2"}, "sBfBsBfBs"),
     "ping-pong": ((640, 128, 64), {"config": f"{SMALL} ping_pong store_columns=128 store_slots=1"}, "sBfBs"),
     "loads by threads": ((256, 128, 101), {"config": f"{SMALL} store_columns=128 store_slots=1"}, "fsBfBs"),
-    "scales": (
-        (384, 128, 256),
-        {"config": f"{SMALL} store_columns=128 store_slots=1", "dtype": FP8, "scaling": "block"},
-        "sBfBs",
-    ),
 }
 _LETTERS = {"barrier": "B", "proxy_fence": "f", "store_wait": "s"}
 
@@ -209,10 +205,21 @@ def test_a_matmul_gets_the_minimal_sequence(name):
     shape, options, expected = REAL[name]
     mod = tirlower.lower(schedules.matmul(*shape, **options))
     assert letters(mod) == expected
-    kinds = {key: value for key, value in options.items() if key != "config"}
-    trial = matmul_trial(np.random.default_rng(0), *shape, **kinds)
+    trial = matmul_trial(np.random.default_rng(0), *shape)
     needed = testing.assert_every_sync_needed(mod, *trial.arguments, kinds=["barrier", "proxy_fence"], sm_count=1)
     assert needed >= len(expected.replace("s", ""))
+
+
+def test_scales_that_threads_read_are_fenced_before_tma_refills_them():
+    shape, kinds = (384, 128, 384), {"dtype": FP8, "scaling": "block"}
+    mod = tirlower.lower(schedules.matmul(*shape, config=SMALL, **kinds))
+    fence = testing.assert_sync_between(mod, "read of SA_shared", "write of SA_shared", kind="proxy_fence")
+    (number,) = [n for n, sync in enumerate(synchronisations(mod)) if sync.reason == fence.reason]
+    a, a_scales, *rest = matmul_trial(np.random.default_rng(0), *shape, **kinds).arguments
+    arguments = [a, np.asfortranarray(a_scales), *rest]  # Only M-major scales can arrive by TMA.
+    testing.assert_race_free(mod, *arguments, sm_count=1)
+    with pytest.raises(AssertionError, match="fence"):
+        testing.assert_race_free(without(mod, number), *arguments, sm_count=1)
 
 
 def test_a_residual_updated_in_shared_memory_gets_one_fence_and_one_barrier():
