@@ -24,12 +24,12 @@ from tvm import te, tirx, topi
 from tvm.s_tir import dlight
 
 import tirlower
-from benchmarks.timing import measure
 from tirlower.ir.launches import is_kernel
 from tirlower.ir.nodes import element_bytes, find, is_shared
 from tirlower.simulator import simulate
 from tirlower.simulator.api import lower_with_tvm
 from tirlower.testing.mutation import synchronisations
+from tirlower.tuning.timing import measure
 
 _CASES = Path(__file__).parent.parent / "tests" / "cases"
 _TOLERANCE = 2e-3

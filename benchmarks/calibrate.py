@@ -1,7 +1,7 @@
 """Fit the planner's model to a GPU.
 
-    python -m benchmarks.calibrate measure times.jsonl      # on the GPU: the planner's candidates for a spread of shapes
-    python -m benchmarks.calibrate fit times.jsonl          # anywhere: prints constants for schedules/planner_model.py
+python -m benchmarks.calibrate measure times.jsonl      # on the GPU: the planner's candidates for a spread of shapes
+python -m benchmarks.calibrate fit times.jsonl          # anywhere: prints constants for schedules/planner_model.py
 """
 
 import argparse
@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.runner import Variant, run
+from benchmarks.suites import FAMILIES, HELD_OUT_NAME
 from benchmarks.workloads import FP8, Dense, Fused, Grouped, Workload
 from tirlower import schedules
 from tirlower.schedules.planner_model import H100, Machine, estimate
 from tirlower.schedules.problem import Choice, Problem
 
 WORKLOADS: list[Workload] = [
+    *(each for name, family in FAMILIES.items() if name != HELD_OUT_NAME for each in family),
     *(Dense(rows, 4096, 4096) for rows in (1, 64, 256, 512, 1024)),
     *(Dense(*shape) for shape in ((16, 4096, 14336), (32, 28672, 4096), (128, 1024, 16384), (1024, 1024, 16384))),
     *(Dense(*shape) for shape in ((512, 512, 512), (1536, 1536, 1536), (3072, 3072, 3072), (2560, 5120, 1280))),
@@ -35,7 +37,7 @@ WORKLOADS: list[Workload] = [
 ]
 _CANDIDATES = 12
 _SAMPLES = 7
-_PRIOR_WEIGHT = 0.03  # keeps a constant that the data say nothing about where it was
+_PRIOR_WEIGHT = 0.05  # keeps a constant that the data say nothing about where it was
 _LEVEL_WEIGHT = 0.3  # getting the order within a shape right matters more than its absolute time
 
 Observations = list[list[tuple[Problem, Choice, float]]]  # for each workload
@@ -70,7 +72,9 @@ def fit(groups: Observations) -> Machine:
     start = dataclasses.asdict(H100)
 
     def machine(steps: np.ndarray) -> Machine:
-        return Machine(**{name: value * math.exp(step) for (name, value), step in zip(start.items(), steps, strict=True)})
+        return Machine(
+            **{name: value * math.exp(step) for (name, value), step in zip(start.items(), steps, strict=True)}
+        )
 
     def residuals(steps: np.ndarray) -> np.ndarray:
         candidate, parts = machine(steps), [steps * _PRIOR_WEIGHT]
@@ -80,10 +84,11 @@ def fit(groups: Observations) -> Machine:
             level = np.average(errors, weights=(times.min() / times) ** 3)
             # Only the contenders need to be ranked well: those that are fast, and those that the model thinks are.
             weights = np.minimum(times.min() / (times * np.exp(np.minimum(errors - level, 0))), 1) ** 3
-            parts.append(weights * (errors - (1 - _LEVEL_WEIGHT) * level))
+            precision = min(max(math.log10(times.min()), 1), 3)  # a long kernel is timed more finely
+            parts.append(precision * weights * (errors - (1 - _LEVEL_WEIGHT) * level))
         return np.concatenate(parts)
 
-    return machine(least_squares(residuals, np.zeros(len(start)), bounds=(-2.5, 2.5), max_nfev=30).x)
+    return machine(least_squares(residuals, np.zeros(len(start)), bounds=(-1, 1), max_nfev=30).x)
 
 
 def regrets(groups: Observations, machine: Machine) -> list[float]:

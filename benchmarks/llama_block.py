@@ -30,9 +30,9 @@ from tvm import relax
 
 import tirlower
 import tirlower.relax
-from benchmarks.timing import measure
 from tests.cases.library import llama_block
 from tirlower.driver.nvrtc import compile_cuda
+from tirlower.tuning.timing import measure
 
 HIDDEN, HEADS, INTERMEDIATE = 4096, 32, 11008
 _TOKENS = (1, 128, 1001, 4096)  # at 1001, TMA cannot address the rows of the attention matrix

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import tirlower
-from benchmarks.timing import SAMPLES, measure
 from benchmarks.workloads import Dense, Workload
+from tirlower.tuning.timing import SAMPLES, measure
 
 OURS = "tirlower"
 _TOLERANCE = 4e-3  # rounding to bfloat16 alone gives 1.7e-3

@@ -15,6 +15,7 @@ slot, the loop's branch, the descriptors and the scales all fall in the shadow o
 from tvm import ir, tirx
 
 from tirlower.analysis.tile_facts import Facts
+from tirlower.ir.annotations import UNROLL
 from tirlower.ir.nodes import constant, find, renamed, rewrite, sequence, statements, substitute, variables
 from tirlower.ir.ops import ChannelWait, RingSlot
 from tirlower.ir.rings import Ring
@@ -22,6 +23,8 @@ from tirlower.ir.tile_kernel import TileKernel
 from tirlower.ir.tile_ops import Nest, TileMma, TileMmaWait, is_fill, is_leaf, map_scopes, written_buffer
 from tirlower.passes.base import Fact
 from tirlower.passes.tile_pass import Context, TilePass
+
+_UNROLLED_TRIPS = 4  # lets the assembler share descriptor arithmetic between trips
 
 
 class RotateMainLoops(TilePass):
@@ -55,7 +58,9 @@ def _rotate(loop: tirx.Stmt, facts: Facts) -> tirx.Stmt:
         [
             *allocations,
             trip(0, [wait, *head, advance]),
-            tirx.For(k, 0, facts.simplify(loop.extent - 1), tirx.ForKind.SERIAL, rotated),
+            tirx.For(
+                k, 0, facts.simplify(loop.extent - 1), tirx.ForKind.SERIAL, rotated, None, {UNROLL: _UNROLLED_TRIPS}
+            ),
             trip(loop.extent - 1, finish),
         ]
     )
@@ -78,6 +83,8 @@ def _multiply_first(head: list[tirx.Stmt]) -> list[tirx.Stmt]:
     first = next(at for at, step in enumerate(head) if TileMma.match(step))
     before, tiles = head[:first], {var for var in variables(head[first]) if isinstance(var.ty, tirx.BufferType)}
     product = written_buffer(head[first])
-    if all(Nest.match(step) and written_buffer(step) not in tiles and product not in variables(step) for step in before):
+    if all(
+        Nest.match(step) and written_buffer(step) not in tiles and product not in variables(step) for step in before
+    ):
         return [head[first], *before, *head[first + 1 :]]
     return head

@@ -20,7 +20,7 @@ from tirlower.ir.ops import AwaitTurn, PassTurn
 from tirlower.ir.scalars import when
 from tirlower.ir.syncs import TURN, Sync
 from tirlower.ir.tile_kernel import TileKernel
-from tirlower.ir.tile_ops import TileMma, TileMmaWait, Warpgroup, map_scopes
+from tirlower.ir.tile_ops import TileMma, TileMmaWait, Warpgroup, leaves, loaded_tile, map_scopes, written_buffer
 from tirlower.passes.base import Fact
 from tirlower.passes.tile_pass import Context, TilePass
 
@@ -30,8 +30,10 @@ class StaggerWarpgroups(TilePass):
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:
         count, steps = kernel.warpgroups, statements(kernel.body)
-        if count == 1 or TEAMS in kernel.requests or not steps:
+        if count == 1 or TEAMS in kernel.requests or not steps or AwaitTurn.find(steps):
             return kernel
+        if _threads_write_an_operand(kernel.body):
+            return kernel  # its barrier could fall within a turn, and wait for a warpgroup that waits for that turn
         *others, last = steps
         if isinstance(last, tirx.AttrStmt) and last.attr_key == ROLE and str(last.node) == COMPUTE:
             return kernel.with_body(sequence([*others, with_body(last, self._stagger(last.body, count))]))
@@ -46,13 +48,7 @@ class StaggerWarpgroups(TilePass):
         give = PassTurn(first_id + (own + 1) % count).stmt()
 
         def in_turns(steps: list[tirx.Stmt], owner: tirx.Stmt | None) -> list[tirx.Stmt]:
-            import os
-
-            drains = any(
-                wait.pending == 0 or "always" in os.environ.get("X", "")
-                for step in steps
-                if (wait := TileMmaWait.match(step))
-            )
+            drains = any(wait.pending == 0 for step in steps if (wait := TileMmaWait.match(step)))
             if not drains or not isinstance(owner, tirx.For):
                 return steps
             return [sequence([take, step, give]) if TileMma.match(step) else step for step in steps]
@@ -61,3 +57,8 @@ class StaggerWarpgroups(TilePass):
         if not AwaitTurn.find(staggered):
             return body
         return sequence([when(tirx.EQ(own, count - 1), give), staggered, when(tirx.EQ(own, 0), take)])
+
+
+def _threads_write_an_operand(body: tirx.Stmt) -> bool:
+    operands = {region.source for mma in TileMma.find(body) for region in (mma.a, mma.b)}
+    return any(written_buffer(step) in operands and loaded_tile(step) is None for step in leaves(body))

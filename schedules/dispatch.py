@@ -23,7 +23,7 @@ from tirlower.schedules import planner
 from tirlower.schedules.config import Config, ConfigLike, whole_number
 from tirlower.schedules.nests import guarded
 from tirlower.schedules.problem import Problem
-from tirlower.schedules.product import Product, as_expr, distinct, realigned, tma_condition
+from tirlower.schedules.product import Product, as_expr, distinct, realigned, rows_contiguous, tma_condition
 from tirlower.schedules.split_k import SplitProduct
 from tirlower.schedules.tiling import TiledKernel
 
@@ -47,7 +47,8 @@ def schedule_product(
     rows = None if expected_m is None else whole_number(expected_m, "expected_m")
     problem = _problem(product, rows, groups)
     if constant(product.m) is None and rows is None and groups is None and config == Config():
-        plans = planner.plan_row_ranges(problem)
+        is_m_alone = constant(product.batches) is not None and constant(product.n) is not None
+        plans = planner.plan_row_ranges(dataclasses.replace(problem, static_tiles=is_m_alone))
     else:
         plans = [(None, planner.rank(problem, config)[0])]
 
@@ -56,6 +57,12 @@ def schedule_product(
     remarks: list[Remark] = []
 
     def kernel(variant: Product, plan: planner.Plan) -> tirx.Stmt:
+        # The two are written alike. Under the test, the passes can prove that TMA serves the scales.
+        if plan.choice.warpgroups > 1 and constant(variant.k) and (claims := rows_contiguous(variant)):
+            return tirx.IfThenElse(tirx.all(*claims), single(variant, plan), single(variant, plan))
+        return single(variant, plan)
+
+    def single(variant: Product, plan: planner.Plan) -> tirx.Stmt:
         split = SplitProduct(variant, plan.choice) if plan.choice.split_k > 1 else None
         kernels.append(
             TiledKernel(split.parts if split else variant, plan.choice, f"_{len(kernels)}" if kernels else "")
@@ -134,6 +141,8 @@ def _moved(product: Product) -> list[tirx.Buffer]:
 
 def _aligned_for_tma(product: Product) -> Product:
     tensors = [tensor for tensor in _moved(product) if tma_condition(tensor) is not None]
+    if product.block_scales and rows_contiguous(product):
+        tensors.append(product.block_scales[0].source)
     return realigned(product, tensors, hardware.TMA_ALIGNMENT)
 
 

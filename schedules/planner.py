@@ -15,8 +15,8 @@ from tirlower.schedules.problem import Choice, Problem, stage_bytes, staging_byt
 
 _FINALISTS = 12  # tiles for which every staging and cluster is tried
 
-_ROW_SAMPLES = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
-_MAX_VARIANTS = 4
+_ROW_SAMPLES = (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+_MAX_VARIANTS = 5
 _VARIANT_PRICE = 0.02  # another kernel must save this much, summed over the samples, to be worth its build
 
 
@@ -84,6 +84,7 @@ def plan_row_ranges(problem: Problem, machine: Machine = H100) -> list[tuple[int
     samples = [dataclasses.replace(problem, m=rows) for rows in _ROW_SAMPLES]
     rankings = [rank(sample, Config(), machine) for sample in samples]
     plans = [plan for ranking in rankings for plan in ranking[:4]]
+    plans.append(rank(dataclasses.replace(samples[-1], static_tiles=False), Config(), machine)[0])  # for any M at all
     regrets = [
         [
             estimate(sample, plan.choice, machine).microseconds / ranking[0].estimate.microseconds - 1
@@ -94,7 +95,8 @@ def plan_row_ranges(problem: Problem, machine: Machine = H100) -> list[tuple[int
 
     @functools.cache
     def best(first: int, end: int) -> tuple[float, int]:
-        return min((sum(regret[first:end]), index) for index, regret in enumerate(regrets))
+        usable = [index for index, plan in enumerate(plans) if plan.choice.persistent or end < len(samples)]
+        return min((sum(regrets[index][first:end]), index) for index in usable)
 
     splits = [
         list(itertools.pairwise((0, *cuts, len(samples))))

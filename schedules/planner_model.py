@@ -19,50 +19,52 @@ CYCLES_PER_MICROSECOND = 1560.0
 class Machine:
     """Every constant of the model, for an H100 SXM. Rates are per cycle."""
 
-    launch_cycles: float = 7650.0  # from the call to the first operand tile
-    walk_cycles: float = 1970.0  # setting a persistent loop up
-    cluster_launch_cycles: float = 60.3  # for each doubling of the cluster
-    second_kernel_cycles: float = 4250.0  # adding the parts of a split K
-    idle_clock_gain: float = 0.543  # how much faster the tensor cores of a nearly idle GPU run
+    launch_cycles: float = 7350.0  # from the call to the first operand tile
+    walk_cycles: float = 1690.0  # setting a persistent loop up
+    cluster_launch_cycles: float = 163.0  # for each doubling of the cluster
+    second_kernel_cycles: float = 4300.0  # adding the parts of a split K
+    idle_clock_gain: float = 0.432  # how much faster the tensor cores of a nearly idle GPU run
 
-    mma_cycles_per_column: float = 0.444  # of one m64 instruction
-    operand_read_bytes: float = 130.0  # by the tensor cores of one SM
-    step_cycles: float = 56.8  # the wait and release of each K tile
-    least_step_cycles: float = 351.0  # the latency of a K tile's chain of instructions
-    promotion_cycles: float = 0.906  # for each accumulator register
-    promotion_latency_cycles: float = 101.0  # draining the tensor cores before each promotion
-    promotion_exposure: float = 0.3  # the share of a promotion that another warpgroup does not hide
+    mma_cycles_per_column: float = 0.438  # of one m64 instruction
+    operand_read_bytes: float = 142.0  # by the tensor cores of one SM
+    step_cycles: float = 86.4  # the wait and release of each K tile
+    promoted_step_cycles: float = 203.0  # the same, with its scales, where nothing is left in flight
+    least_step_cycles: float = 353.0  # the latency of a K tile's chain of instructions
+    promotion_cycles: float = 0.186  # for each accumulator register
+    promotion_latency_cycles: float = 14.0  # draining the tensor cores before each promotion
+    promotion_exposure: float = 0.113  # the share of a promotion that another warpgroup does not hide
 
-    row_cycles: float = 0.802  # for one SM's TMA unit to ask for a row of a box
-    l2_rows: float = 113.0  # that L2 serves to all SMs
-    sm_bytes: float = 94.1  # into one SM, multicast included
-    pitch_16_cost: float = 3.35  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
-    pitch_32_cost: float = 1.83
-    pitch_64_cost: float = 0.105
-    narrow_row_cost: float = 0.683  # of a row of 64 or 32 bytes
-    absent_row_cost: float = 5.62  # of a row past the tensor's edge, which TMA fills with zeros slowly
-    load_latency_cycles: float = 1400.0
-    cluster_step_cost: float = 0.00849  # peers wait for one another; for each doubling of the cluster
+    row_cycles: float = 1.29  # for one SM's TMA unit to ask for a row of a box
+    l2_rows: float = 60.8  # that L2 serves to all SMs
+    sm_bytes: float = 87.3  # into one SM, multicast included
+    neighbour_sharing: float = 0.486  # 1 would be as good as a multicast between two
+    pitch_16_cost: float = 1.36  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
+    pitch_32_cost: float = 0.398
+    pitch_64_cost: float = 0.63
+    narrow_row_cost: float = 0.618  # of a row of 64 or 32 bytes
+    absent_row_cost: float = 4.27  # of a row past the tensor's edge, which TMA fills with zeros slowly
+    load_latency_cycles: float = 1440.0
+    cluster_step_cost: float = 0.0145  # peers wait for one another; for each doubling of the cluster
 
-    dram_bytes: float = 1730.0
-    l2_capacity: float = 34e6  # what stays resident, given that each half of L2 keeps its own copy
-    eviction_cost: float = 0.223  # of each byte that pushes an older, perhaps dirty, line out of L2
-    scattered_readers_cost: float = 0.164  # of an operand whose readers are not neighbours
-    early_eviction_cost: float = 0.32  # more, if L2 may drop it before the last of them has read it
-    shared_sector_cost: float = 0.245  # extra, of an output whose tiles meet inside 64 bytes
+    dram_bytes: float = 1760.0
+    l2_capacity: float = 17e6  # what stays resident, given that each half of L2 keeps its own copy
+    eviction_cost: float = 0.399  # of each byte that pushes an older, perhaps dirty, line out of L2
+    scattered_readers_cost: float = 0.141  # of an operand whose readers are not neighbours
+    early_eviction_cost: float = 0.342  # more, if L2 may drop it before the last of them has read it
+    shared_sector_cost: float = 0.246  # extra, of an output whose tiles meet inside 64 bytes
     streaming_bytes: float = 60.5  # from DRAM into one SM
 
-    tile_cycles: float = 65.3  # draining the last multiply, and finding the next tile
-    chunk_cycles: float = 98.1  # the barriers round one staged chunk
-    store_bytes: float = 46.0  # from registers to shared memory, and the reverse
-    store_drain_bytes: float = 63.6  # from one SM to L2
-    narrow_store_cost: float = 0.749  # extra, if a stored row is no multiple of 64 bytes
-    epilogue_lanes: float = 281.0  # operations in a cycle
-    deferring_cycles: float = 53.2  # setting the held registers up, and going round the last tile once more
-    deferred_exposure: float = 0.0484  # the share of a deferred store that still slows the main loop
-    ping_pong_exposure: float = 0.0809  # the share of a hidden epilogue that still slows the other team
+    tile_cycles: float = 117.0  # draining the last multiply, and finding the next tile
+    chunk_cycles: float = 105.0  # the barriers round one staged chunk
+    store_bytes: float = 69.6  # from registers to shared memory, and the reverse
+    store_drain_bytes: float = 34.8  # from one SM to L2
+    narrow_store_cost: float = 0.606  # extra, if a stored row is no multiple of 64 bytes
+    epilogue_lanes: float = 302.0  # operations in a cycle
+    deferring_cycles: float = 17.8  # setting the held registers up, and going round the last tile once more
+    deferred_exposure: float = 0.142  # the share of a deferred store that still slows the main loop
+    ping_pong_exposure: float = 0.0339  # the share of a hidden epilogue that still slows the other team
 
-    overlap: float = 3.96  # the p of the p-norm that joins two limits: higher is closer to their maximum
+    overlap: float = 4.89  # the p of the p-norm that joins two limits: higher is closer to their maximum
 
     @staticmethod
     def resident(cluster: int) -> int:
@@ -97,8 +99,8 @@ def estimate(whole: Problem, choice: Choice, machine: Machine = H100) -> Estimat
     cluster, (tiles_m, tiles_n) = choice.cluster_m * choice.cluster_n, tile_counts(problem, choice)
     doublings = cluster.bit_length() - 1
     slots = problem.batches * ceil_div(tiles_m, choice.cluster_m) * ceil_div(tiles_n, choice.cluster_n) * cluster
-    ctas = min(slots, machine.resident(cluster))
-    waves = ceil_div(slots, ctas)
+    waves = ceil_div(slots, machine.resident(cluster))
+    ctas = ceil_div(slots, waves * cluster) * cluster
     active = slots / waves
 
     mma = _mma_cycles(problem, choice, machine) * (1 + machine.cluster_step_cost * doublings)
@@ -135,19 +137,21 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, ctas: int) -
     row_bytes = problem.k * problem.operand_bytes
     tiles_m, tiles_n = tile_counts(problem, choice)
 
-    def size(rows: int, evict: str, is_scattered: bool) -> float:
+    in_waves = ctas < problem.batches * tiles_m * tiles_n
+
+    def size(rows: int, evict: str, is_shared: bool, is_apart: bool) -> float:
         evicting = (
             0
             if evict == "first"
             else machine.eviction_cost * min(rows * row_bytes, 2 * machine.l2_capacity / problem.batches)
         )
-        scattering = machine.scattered_readers_cost + (evict == "first") * machine.early_eviction_cost
-        return rows * row_bytes * (1 + is_scattered * scattering) + evicting
+        dropped = (evict == "first" and (is_apart or in_waves)) * machine.early_eviction_cost
+        return rows * row_bytes * (1 + is_shared * (is_apart * machine.scattered_readers_cost + dropped)) + evicting
 
-    a_scattered = tiles_n > choice.cluster_n and (choice.cluster_m > 1 or choice.band_axis == "m")
-    b_scattered = tiles_m > choice.cluster_m and (choice.cluster_n > 1 or choice.band_axis == "n")
-    a = (size(problem.m, choice.evict_a, a_scattered), tiles_m, choice.tile_m)
-    b = (size(problem.n, choice.evict_b, b_scattered), tiles_n, choice.tile_n)
+    a_readers = tiles_n > choice.cluster_n, choice.cluster_m > 1 or choice.band_axis == "m"
+    b_readers = tiles_m > choice.cluster_m, choice.cluster_n > 1 or choice.band_axis == "n"
+    a = (size(problem.m, choice.evict_a, *a_readers), tiles_m, choice.tile_m)
+    b = (size(problem.n, choice.evict_b, *b_readers), tiles_n, choice.tile_n)
     (kept, tiles_along, kept_tile), (streamed, tiles_across, streamed_tile) = (
         (a, b) if choice.band_axis == "m" else (b, a)
     )
@@ -175,12 +179,15 @@ def _mma_cycles(problem: Problem, choice: Choice, machine: Machine) -> float:
     depth = choice.tile_k * problem.operand_bytes / hardware.MMA_DEPTH_BYTES
     reading = (hardware.MMA_ROWS + width) * hardware.MMA_DEPTH_BYTES / machine.operand_read_bytes
     each = max(width * machine.mma_cycles_per_column, reading)
-    cycles = choice.mma_rows // hardware.MMA_ROWS * depth * each + machine.step_cycles
+    cycles = choice.mma_rows // hardware.MMA_ROWS * depth * each
     if choice.promote:
         registers = choice.mma_rows * width / (choice.warpgroups * hardware.WARPGROUP_THREADS)
         promotion = registers * machine.promotion_cycles + machine.promotion_latency_cycles
         cycles = max(cycles + promotion * machine.promotion_exposure, cycles / choice.warpgroups + promotion)
-    return _join(machine, parts * cycles, machine.least_step_cycles) * (1 if choice.specialize else _UNSPECIALIZED_COST)
+    step = machine.promoted_step_cycles if choice.promote else machine.step_cycles
+    return _join(machine, parts * cycles + step, machine.least_step_cycles) * (
+        1 if choice.specialize else _UNSPECIALIZED_COST
+    )
 
 
 def _load_cycles(problem: Problem, choice: Choice, machine: Machine, active_ctas: float) -> float:
@@ -198,6 +205,12 @@ def _load_cycles(problem: Problem, choice: Choice, machine: Machine, active_ctas
     # Rows past a group's edge are real.
     a = rows(choice.tile_m, choice.tile_m if problem.grouped else problem.m, problem.a_transposed, problem.a_pitch)
     b = rows(choice.tile_n, problem.n, problem.b_transposed, problem.b_pitch)
+    if choice.cluster_m * choice.cluster_n == 1:  # the hardware merges neighbours' requests for whole lines
+        tiles_m, tiles_n = tile_counts(problem, choice)
+        if choice.band_axis == "m" and tiles_m > 1 and problem.b_pitch == hardware.CACHE_LINE_BYTES:
+            b /= 1 + machine.neighbour_sharing
+        if choice.band_axis == "n" and tiles_n > 1 and problem.a_pitch == hardware.CACHE_LINE_BYTES:
+            a /= 1 + machine.neighbour_sharing
     asked = (a / choice.cluster_n + b / choice.cluster_m) * (_THREADED_ROW_COST if problem.threaded else 1)
     received = (choice.tile_m + choice.tile_n) * choice.tile_k * problem.operand_bytes / machine.sm_bytes
     return max(asked * machine.row_cycles, asked * active_ctas / machine.l2_rows, received)

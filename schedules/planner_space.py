@@ -25,8 +25,9 @@ _MAX_CHUNKS = 8  # the epilogue's code is written out once for each
 _MAX_SPLIT = 16
 _LEAST_TILES_IN_A_PART = 4
 _SHORT_STEP_ELEMENTS = 64 * 64  # a tile of no more than this may take twice the depth, to halve its waits
-_LEAST_GROUPED_BAND = 4
+_LEAST_GROUPED_BAND = 8
 _STREAMED_RATIO = 4
+_MOST_HINTED_BYTES = 256 << 20  # a few times L2: past that, sparing its contents gains less than the hint costs
 _WIDEST_PROMOTION = 192  # wider, and the two accumulators do not fit in registers
 
 
@@ -176,7 +177,8 @@ class Space:
         def hint(readers: int, sharers: int, own: int, other: int) -> str:
             """An operand that is read once, or by CTAs that all run together, need not push anything out of L2."""
             together = readers <= sharers or (one_wave and sharers == cluster)
-            return "first" if own >= _STREAMED_RATIO * other and together else "normal"
+            is_modest = problem.batches * own * problem.k * problem.operand_bytes <= _MOST_HINTED_BYTES
+            return "first" if own >= _STREAMED_RATIO * other and together and is_modest else "normal"
 
         ruled = {
             "persistent": needs_walk,

@@ -1,6 +1,7 @@
 """What the planner knows of a product, and what the hardware allows for it. Plain numbers, and no IR."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -97,12 +98,12 @@ def tiled_problem(problem: Problem, split_k: int, tile_k: int) -> Problem:
 
 def stage_bytes(problem: Problem, choice: Choice) -> int:
     """Shared memory for one slot of the operand ring."""
-    scales = 4 * (choice.tile_m + SCALE_BLOCK // 4) if problem.block_scaled else 0
+    scales = 4 * choice.tile_m if problem.block_scaled else 0
     return (choice.tile_m + choice.tile_n) * choice.tile_k * problem.operand_bytes + scales + _SLOT_BARRIER_BYTES
 
 
 def staging_bytes(problem: Problem, choice: Choice) -> int:
-    """Shared memory for the epilogue's tiles."""
+    """Shared memory for all but the operand ring."""
     problem = tiled_problem(problem, choice.split_k, choice.tile_k)
     teams = 2 if choice.ping_pong else 1
     input_slots = max(choice.store_slots, teams)
@@ -111,6 +112,9 @@ def staging_bytes(problem: Problem, choice: Choice) -> int:
     per_element += (sum(problem.outputs) - aliased) * choice.store_slots * teams
     barriers = len(problem.inputs) * input_slots * _SLOT_BARRIER_BYTES
     vectors = teams * (sum(problem.vectors) * choice.mma_columns + len(problem.vectors) * 2 * _SLOT_BARRIER_BYTES)
+    if problem.block_scaled:
+        runs = choice.tile_n // math.gcd(choice.tile_n, SCALE_BLOCK)
+        vectors += teams * (4 * runs * ceil_div(problem.k, choice.tile_k) + 2 * _SLOT_BARRIER_BYTES)
     return choice.mma_rows * choice.store_columns * per_element + vectors + barriers
 
 

@@ -124,7 +124,19 @@ def realigned(product: Product, tensors: Iterable[tirx.Buffer], alignment: int) 
         a=substitute(product.a, new),
         b=substitute(product.b, new),
         outputs=[substitute(output, new) for output in product.outputs],
+        block_scales=product.block_scales and tuple(substitute(list(product.block_scales), new)),
     )
+
+
+def rows_contiguous(product: Product) -> list[ir.Expr]:
+    """What must hold at the call for TMA to load A's block scales; nothing if it never can."""
+    if product.block_scales is None:
+        return []
+    scales = product.block_scales[0]
+    *batch, rows, blocks = scales.source.strides
+    step = hardware.TMA_ALIGNMENT // element_bytes(scales)
+    pitches = [claim for pitch in (*batch, blocks) for claim in (tirx.EQ(pitch % step, as_expr(0)), pitch > 0)]
+    return [tirx.EQ(rows, as_expr(1)), *pitches] if scales.indices[-2].same_as(product.axes.row) else []
 
 
 def tma_condition(buffer: tirx.Buffer) -> list[ir.Expr] | None:

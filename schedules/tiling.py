@@ -20,7 +20,7 @@ from tirlower.schedules import hopper
 from tirlower.schedules.dtypes import FLOAT32
 from tirlower.schedules.epilogue import Epilogue
 from tirlower.schedules.nests import NestWriter, guarded, loop, padded
-from tirlower.schedules.problem import SCALE_BLOCK, Choice
+from tirlower.schedules.problem import SCALE_BLOCK, Choice, ceil_div
 from tirlower.schedules.product import Product, as_expr, index_var
 
 
@@ -88,7 +88,7 @@ class TiledKernel:
         down, across = reversed(sides) if choice.swap else sides
         load_a, a = self._operand(*down, i, 0, choice.mma_rows)
         width = choice.promote_columns
-        loads, (nests, scale) = [load_a], self._block_scales()
+        loads, (before, nests, scale) = [load_a], self._block_scales()
         target = self._accumulator("partial", width) if choice.promote else self._acc
         extents = {i: choice.mma_rows, j: width}
         for first in range(0, choice.mma_columns, width):
@@ -103,7 +103,7 @@ class TiledKernel:
                 promote = tirx.BufferStore(self._acc, self._acc[i, first + j] + addend, [i, first + j])
                 nests.append(self._writer.elementwise("promote", extents, promote))
         trips = tirx.ceildiv(product.k, choice.tile_k)
-        return self._writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])
+        return sequence([before, self._writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])])
 
     def _operand(
         self, name: str, load: ir.TensorLoad, axis: tirx.Var, evict: str, offset: tirx.Var, first: int, side: int
@@ -116,26 +116,35 @@ class TiledKernel:
         store = tirx.BufferStore(shared, padded(source, set(extents)), list(extents))
         return self._writer.copy(f"load_{name.lower()}", extents, store, evict), shared[tuple(extents)]
 
-    def _block_scales(self) -> tuple[list[tirx.Stmt], ir.Expr | None]:
-        """The nests that bring a K tile's scales into registers, and the scale of element [i, j]."""
+    def _block_scales(self) -> tuple[tirx.Stmt | None, list[tirx.Stmt], ir.Expr | None]:
+        """What goes before the main loop, what brings a K tile's scales into registers, and the scale of [i, j].
+
+        A's scales ride with each stage. B's are few, so those for all of K come once a tile.
+        """
         if self._product.block_scales is None:
-            return [], None
+            return None, [], None
         axes, choice, writer, i, j = self._product.axes, self._choice, self._writer, self._i, self._j
         a_scale, b_scale = self._product.block_scales
         run = math.gcd(choice.tile_n, SCALE_BLOCK)  # so many columns of a tile always share a scale
-        copies, reads, registers = [], [], []
-        for name, source, var, count in (
-            ("SA", self._at(a_scale, {axes.row: i}), i, choice.tile_m),
-            ("SB", self._at(b_scale, {axes.column: j * run}), j, choice.tile_n // run),
-        ):
-            shared = writer.allocate(f"{name}_shared", [count], FLOAT32, "shared")
-            local = writer.allocate(f"{name}_local", [count], FLOAT32, "local")
-            fill = tirx.BufferStore(shared, padded(source, {var}), [var])
-            copies.append(writer.copy(f"load_{name.lower()}", {var: count}, fill))
-            read = tirx.BufferStore(local, shared[var], [var])
-            reads.append(writer.elementwise(f"read_{name.lower()}", {var: count}, read))
-            registers.append(local)
-        return copies + reads, registers[0][i] * registers[1][j // run]
+        rows, runs = choice.tile_m, choice.tile_n // run
+        count = runs * ceil_div(int(self._product.k), choice.tile_k)
+        a_shared, b_shared = (
+            writer.allocate(f"S{x}_shared", [n], FLOAT32, "shared") for x, n in (("A", rows), ("B", count))
+        )
+        a_local, b_local = (
+            writer.allocate(f"S{x}_local", [n], FLOAT32, "local") for x, n in (("A", rows), ("B", runs))
+        )
+
+        each_b = substitute(self._at(b_scale, {axes.column: j % runs * run}), {self._k_tile: j // runs})
+        before = writer.copy("load_sb", {j: count}, tirx.BufferStore(b_shared, padded(each_b, {j}), [j]))
+        nests = [
+            writer.copy(
+                "load_sa", {i: rows}, tirx.BufferStore(a_shared, padded(self._at(a_scale, {axes.row: i}), {i}), [i])
+            ),
+            writer.elementwise("read_sa", {i: rows}, tirx.BufferStore(a_local, a_shared[i], [i])),
+            writer.elementwise("read_sb", {j: runs}, tirx.BufferStore(b_local, b_shared[self._k_tile * runs + j], [j])),
+        ]
+        return before, nests, a_local[i] * b_local[j // run]
 
     def _at(self, load: ir.TensorLoad, offsets: dict[tirx.Var, ir.Expr]) -> ir.TensorLoad:
         return substitute(load, self._corner | {axis: self._corner[axis] + step for axis, step in offsets.items()})

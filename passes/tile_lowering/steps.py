@@ -6,7 +6,7 @@ from tvm import ir, tirx
 
 from tirlower.analysis.tile_facts import Facts
 from tirlower.errors import ScheduleError
-from tirlower.ir.annotations import TILE
+from tirlower.ir.annotations import TILE, UNROLL
 from tirlower.ir.nodes import constant, is_shared, pointee, renamed, rewrite, sequence, substitute, variables
 from tirlower.ir.operation import Operation
 from tirlower.ir.tile_ops import (
@@ -118,6 +118,6 @@ class StepLowering:
 
 def _kept_rolled(loop: tirx.For) -> tirx.For:
     """The CUDA compiler would unroll a short K loop, and hoist more addresses out of it than there are registers."""
-    if loop.kind != tirx.ForKind.SERIAL:
+    if loop.kind != tirx.ForKind.SERIAL or UNROLL in loop.annotations:
         return loop
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loop.body, None, {"disable_unroll": True})

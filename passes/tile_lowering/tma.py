@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from tirlower.analysis.tile_boxes import strides_of
 from tirlower.analysis.tile_facts import Facts
 from tirlower.errors import ScheduleError
-from tirlower.hardware import SWIZZLE_ROWS, SWIZZLE_SPANS
+from tirlower.hardware import CACHE_LINE_BYTES, SWIZZLE_ROWS, SWIZZLE_SPANS
 from tirlower.ir import ops
 from tirlower.ir.nodes import dtype_of, element_bytes, sequence
 from tirlower.ir.scalars import Index, all_of, int32, repeat, when
@@ -18,7 +18,7 @@ from tirlower.ir.tile_ops import TileLoad, TileStore
 from tirlower.passes.tile_lowering.shared_layouts import SharedLayout
 from tirlower.passes.tile_lowering.threads import Threads
 
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTION = {128: 2, 256: 3}  # bytes that a miss fetches. The larger streams faster, and wastes misaligned rows
 
 # Makes the instruction for one box, from its shared pointer, size, tensor map and coordinates.
 Issue = Callable[[ir.Expr, int, ir.Expr, tuple[ir.Expr, ...]], tirx.Stmt]
@@ -41,24 +41,32 @@ class TensorMaps:
 
     def _encode(self, tensor: tirx.Buffer, box: list[int], span: int) -> tirx.Var:
         var = tirx.Var(f"{tensor.name}_map", T.handle("tensormap").ty)
-        strides = [stride.astype("int64") * element_bytes(tensor) for stride in strides_of(tensor)[:-1]]
+        order, steps = _innermost_first(box), strides_of(tensor)
+        strides = [steps[axis].astype("int64") * element_bytes(tensor) for axis in order[1:]]
+        in_lines = all(self.facts.divides(CACHE_LINE_BYTES, stride) for stride in strides)
         encode = tirx.tensormap_encode_tiled(
             var,
             tensor.data,
-            *reversed(tensor.shape),
-            *reversed(strides),
-            *reversed(box),
+            *(tensor.shape[axis] for axis in order),
+            *strides,
+            *(box[axis] for axis in order),
             *[1] * len(box),
             descriptor_dtype=dtype_of(tensor),
             rank=len(box),
             swizzle=len(SWIZZLE_SPANS) - SWIZZLE_SPANS.index(span) if span else 0,
-            l2_promotion=_L2_PROMOTION_256_BYTES,
+            l2_promotion=_L2_PROMOTION[256 if in_lines else 128],
         )
         # The driver refuses an empty tensor, and no tile reaches one.
         exists = all_of(extent > 0 for extent in tensor.shape if not self.facts.holds(extent > 0))
         self.encodes += [tirx.Bind(var, tirx.op.tvm_stack_alloca("tensormap", 1)), when(exists, tirx.Evaluate(encode))]
         self.prefetches.append(when(exists, ops.PrefetchTensorMap(tirx.address_of(var)).stmt()))
         return var
+
+
+def _innermost_first(box: list[int]) -> list[int]:
+    """A tensor map's axes. It starts with the contiguous one, which is the last that the box runs along."""
+    contiguous = max(axis for axis, side in enumerate(box) if side > 1)
+    return [contiguous, *(axis for axis in reversed(range(len(box))) if axis != contiguous)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +111,11 @@ def lower_load(load: TileLoad, layout: SharedLayout, full: ir.Expr, rank: ir.Exp
     def issue(pointer: ir.Expr, nbytes: int, tensor_map: ir.Expr, at: tuple[ir.Expr, ...]) -> tirx.Stmt:
         return ops.TmaLoad(pointer, nbytes, full, mask, load.evict, tensor_map, at).stmt()
 
+    if len(layout.shape) == 1:
+        box = [int(axis.extent) for axis in load.tensor.region]
+        at = tuple(int32(load.tensor.region[axis].min) for axis in _innermost_first(box))
+        start = tirx.address_of(layout.element([axis.min for axis in load.tile.region]))
+        return issue(start, layout.slot_bytes, maps.get(load.tensor.source, box, 0), at)
     return _Boxes(load.tile, load.tensor, layout, peer * share, share, 0, layout.shape[1]).each(maps, issue)
 
 

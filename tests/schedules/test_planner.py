@@ -25,14 +25,29 @@ def test_every_candidate_is_legal_and_they_are_ranked(shape, options):
 
 def test_few_rows_get_narrow_tiles_that_fill_the_gpu():
     plan = chosen(schedules.matmul(16, 6144, 4096))
-    assert plan.config.tile_m == 64
+    assert plan.config.tile_m <= 64
     assert plan.estimate.tiles > hardware.SM_COUNT // 2
 
 
-def test_a_large_product_gets_large_tiles_and_multicast():
+def test_a_large_product_gets_large_persistent_tiles():
     config = chosen(schedules.matmul(6144, 6144, 6144)).config
     assert config.tile_m * config.tile_n >= 128 * 192
+    assert config.persistent
+
+
+def test_rows_that_straddle_cache_lines_get_multicast():
+    config = chosen(schedules.matmul(6144, 6144, 6152)).config
     assert config.cluster_m * config.cluster_n > 1
+
+
+def test_few_tiles_and_a_long_k_get_k_split():
+    assert chosen(schedules.matmul(128, 256, 32768)).config.split_k > 1
+    assert chosen(schedules.matmul(128, 256, 256)).config.split_k == 1
+
+
+def test_weights_that_are_read_once_are_evicted_first():
+    assert chosen(schedules.matmul(16, 6144, 4096)).config.evict_b == "first"
+    assert chosen(schedules.matmul(6144, 6144, 4096)).config.evict_b == "normal"
 
 
 def test_what_is_set_is_kept():
@@ -49,10 +64,11 @@ def test_a_plan_prints_its_config_and_reasons():
 def test_dynamic_rows_get_a_few_kernels_unless_told():
     ranges = schedules.plans(schedules.matmul(None, 4096, 4096))
     limits = [most for most, _ in ranges]
-    assert 2 <= len(ranges) <= 4
+    assert 2 <= len(ranges) <= 5
+    assert ranges[-1][1].config.persistent
     assert limits[-1] is None and limits[:-1] == sorted(limits[:-1])
     assert ranges[0][1].config.tile_n < ranges[-1][1].config.tile_n
-    assert chosen(schedules.matmul(None, 4096, 4096, expected_m=8)).config.tile_m == 64
+    assert chosen(schedules.matmul(None, 4096, 4096, expected_m=8)).config.tile_m <= 64
 
 
 @pytest.mark.parametrize(
@@ -66,6 +82,8 @@ def test_dynamic_rows_get_a_few_kernels_unless_told():
         ("tile=128x128 store_columns=48", "divides tile_n"),
         ("cluster=3x1", "1, 2, 4 or 8"),
         ("ping_pong persistent=false", "ping_pong needs"),
+        ("tile=64x100 swap", "tile_n=100 must be a multiple of 64"),
+        ("defer_stores ping_pong", "defer_stores needs"),
         ("band=64", "at most 32"),
     ],
 )

@@ -9,6 +9,7 @@ EVICT = "tirlower.evict"  # on a copy: "first" or "last", how soon L2 should giv
 
 # On a serial loop: how many slots each shared tile that is allocated inside it gets.
 STAGES = "tirlower.stages"
+UNROLL = "pragma_unroll"  # TVM's key: how many trips the CUDA compiler should write out
 
 # On a loop bound to blockIdx, about that axis.
 PERSISTENT = "tirlower.persistent"  # walk the grid with resident CTAs, in bands of this many tiles along this axis

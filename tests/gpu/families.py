@@ -1,0 +1,42 @@
+"""One small kernel of each family. As a program, it runs each once, for compute-sanitizer to watch."""
+
+import warnings
+
+import tirlower
+from benchmarks.workloads import FP8, Dense, Fused, Grouped
+
+SM_COUNT = 8  # so few that every CTA walks several tiles
+FAMILIES = {
+    "deferred stores": (Dense(1100, 1288, 328), "tile=128x256 cluster=1x1 persistent defer_stores"),
+    "cluster of four": (Dense(900, 648, 328, "float16", "TN"), "tile=128x128 cluster=2x2 persistent"),
+    "swapped": (Dense(400, 1288, 328, "float16", "TT"), "tile=160x192 swap cluster=1x2 persistent"),
+    "split K": (Dense(16, 520, 2056), "tile=16x64x128 swap split_k=4"),
+    "loaded by threads": (Dense(300, 203, 101), "tile=128x64 persistent"),
+    "residual in registers": (Fused(1100, 1288, 328, "residual"), "tile=128x256 cluster=1x1 persistent defer_stores"),
+    "residual aliased": (Fused(1100, 776, 328, "residual"), "tile=128x128 persistent ping_pong=no defer_stores=no"),
+    "ping-pong": (Fused(1100, 1288, 328, "bias + GELU"), "tile=128x192 cluster=2x1 ping_pong"),
+    "dense FP8": (Dense(1100, 1280, 896, FP8), "tile=128x256 cluster=1x1 persistent"),
+    "contiguous FP8": (Grouped(5, 200, 768, 896, routing="skewed"), "tile=128x256 cluster=1x2"),
+    "masked FP8": (Grouped(5, 200, 768, 896, mode="masked", routing="skewed"), "tile=128x256 cluster=1x1"),
+    "offsets FP8": (Grouped(5, 200, 768, 896, mode="offsets", routing="skewed"), "tile=128x128 cluster=1x1"),
+    "offsets bf16": (Grouped(5, 200, 768, 328, "bfloat16", "offsets", "skewed"), "tile=128x256 cluster=1x1"),
+}
+
+
+def build(name):
+    workload, config = FAMILIES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tirlower.TirlowerWarning)
+        return tirlower.build(workload.schedule(config))
+
+
+if __name__ == "__main__":
+    import torch
+
+    for name, (workload, _) in FAMILIES.items():
+        case = workload.case()
+        print("running", name, flush=True)
+        build(name)(*case.arguments, sm_count=SM_COUNT)
+        torch.cuda.synchronize()
+        assert case.error() < 4e-3, name
+    print("all ran")
