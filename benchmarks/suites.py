@@ -44,6 +44,7 @@ FAMILIES: dict[str, list[Workload]] = {
     "Dense bf16": [*DENSE],
     "Ragged fp16": [*RAGGED],
     HELD_OUT_NAME: [*HELD_OUT],
+    "Rows that TMA cannot address": [Dense(4096, 4096, 4095), Dense(4096, 4095, 4096), Dense(511, 511, 511)],
     "Fused epilogues": [
         Fused(*shape, epilogue)
         for epilogue in ("residual", "bias + GELU")

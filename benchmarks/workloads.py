@@ -78,7 +78,7 @@ class Dense:
         left, right = (x if letter == "N" else x.T for x, letter in zip((a, b), self.layout, strict=True))
         want, c = left.float() @ right.float(), _random(self.m, self.n, dtype=self.dtype)
         peers: dict[str, Callable[[], Any]] = {"cuBLAS": lambda: torch.matmul(left, right, out=c)}
-        if (self.dtype, self.layout) == ("bfloat16", "NT"):
+        if (self.dtype, self.layout) == ("bfloat16", "NT") and self.n % 8 == self.k % 8 == 0:
             peers |= _deep_gemm(DeepGEMM=lambda lib: lib.bf16_gemm_nt(a, b, c, compiled_dims="nk"))
         return Case([a, b, c], lambda: _relative_error(c, want), peers)
 

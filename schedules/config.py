@@ -10,7 +10,7 @@ from typing import Any
 
 from tirlower.errors import ScheduleError
 
-_FLAGS = ("persistent", "specialize", "swap", "ping_pong", "defer_stores", "promote")
+_FLAGS = ("persistent", "specialize", "repack", "swap", "ping_pong", "defer_stores", "promote")
 _EVICTIONS = ("normal", "first", "last")
 _CHOICES = {"band_axis": ("m", "n"), "evict_a": _EVICTIONS, "evict_b": _EVICTIONS, "evict_c": _EVICTIONS}
 _SHORTHANDS = {"tile": ("tile_m", "tile_n", "tile_k"), "cluster": ("cluster_m", "cluster_n")}
@@ -27,6 +27,7 @@ class Config:
     tile_m: int | None = None
     tile_n: int | None = None
     tile_k: int | None = None
+    repack: bool | None = None  # an operand that TMA cannot address is first copied to where it can
     swap: bool | None = None  # N lies along the accumulator's rows, so M may be tiled in steps of 8
     split_k: int | None = None  # this many CTAs share a tile's K, and a second kernel adds their sums
     cluster_m: int | None = None  # neighbours along M, which share B's tile

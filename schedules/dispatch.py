@@ -17,13 +17,21 @@ from tvm import ir, s_tir, tirx
 
 from tirlower import hardware
 from tirlower.errors import ScheduleError
-from tirlower.ir.nodes import constant, dtype_of, element_bytes, find
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, sequence
 from tirlower.ir.remarks import Remark, with_remarks
-from tirlower.schedules import planner
+from tirlower.schedules import planner, repack
 from tirlower.schedules.config import Config, ConfigLike, whole_number
 from tirlower.schedules.nests import guarded
 from tirlower.schedules.problem import Problem
-from tirlower.schedules.product import Product, as_expr, distinct, realigned, rows_contiguous, tma_condition
+from tirlower.schedules.product import (
+    Product,
+    as_expr,
+    distinct,
+    is_threaded,
+    realigned,
+    rows_contiguous,
+    tma_condition,
+)
 from tirlower.schedules.split_k import SplitProduct
 from tirlower.schedules.tiling import TiledKernel
 
@@ -46,6 +54,12 @@ def schedule_product(
     config = Config.of(config)
     rows = None if expected_m is None else whole_number(expected_m, "expected_m")
     problem = _problem(product, rows, groups)
+    before: list[tirx.Stmt] = []
+    remarks: list[Remark] = []
+    repays = repack.repays(problem.batches * problem.m * problem.n * problem.k) and not problem.grouped
+    if problem.threaded and constant(product.k) != 0 and (repays if config.repack is None else config.repack):
+        product, before, remarks = repack.repacked(product)
+        problem = dataclasses.replace(_problem(product, rows, groups), repacked=True)
     if constant(product.m) is None and rows is None and groups is None and config == Config():
         is_m_alone = constant(product.batches) is not None and constant(product.n) is not None
         plans = planner.plan_row_ranges(dataclasses.replace(problem, static_tiles=is_m_alone))
@@ -54,7 +68,6 @@ def schedule_product(
 
     product = _aligned_for_tma(product)
     kernels: list[TiledKernel] = []
-    remarks: list[Remark] = []
 
     def kernel(variant: Product, plan: planner.Plan) -> tirx.Stmt:
         # The two are written alike. Under the test, the passes can prove that TMA serves the scales.
@@ -83,7 +96,7 @@ def schedule_product(
         if constant(product.k) is None:
             no_terms = dataclasses.replace(product, k=as_expr(0))
             body = tirx.IfThenElse(product.k > 0, body, kernel(no_terms, _modest(plans[-1][1], config)))
-        body = guarded([size > 0 for size in distinct(sizes) if constant(size) is None], body)
+        body = guarded([size > 0 for size in distinct(sizes) if constant(size) is None], sequence([*before, body]))
 
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     record = [[most, dataclasses.asdict(plan.problem), str(plan.config), str(config)] for most, plan in plans]
@@ -140,7 +153,7 @@ def _moved(product: Product) -> list[tirx.Buffer]:
 
 
 def _aligned_for_tma(product: Product) -> Product:
-    tensors = [tensor for tensor in _moved(product) if tma_condition(tensor) is not None]
+    tensors = [each for each in _moved(product) if each in set(product.params) and tma_condition(each) is not None]
     if product.block_scales and rows_contiguous(product):
         tensors.append(product.block_scales[0].source)
     return realigned(product, tensors, hardware.TMA_ALIGNMENT)
@@ -158,9 +171,6 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         """A TMA store clips a row only to whole 16 bytes, so it would write the padding after any other width."""
         width = (constant(output.shape[-1]) or 1) * element_bytes(output)
         return by_tma(output) and (not len(output.strides) or width % hardware.TMA_ALIGNMENT == 0)
-
-    def is_threaded(operand: ir.TensorLoad) -> bool:
-        return not by_tma(operand.source) or (element_bytes(operand) == 1 and product.is_transposed(operand))
 
     def pitch(tensor: tirx.Buffer) -> int:
         elements = constant(tensor.strides[-2] if len(tensor.strides) > 1 else tensor.shape[-1])
@@ -195,5 +205,5 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         epilogue_operations=len(arithmetic) + _CALL_OPERATIONS * len(find(values, (ir.Call, tirx.Div))),
         grouped=product.routing is not None,
         row_alignment=product.routing.row_alignment if product.routing else 0,
-        threaded=is_threaded(product.a) or is_threaded(product.b),
+        threaded=is_threaded(product, product.a) or is_threaded(product, product.b),
     )

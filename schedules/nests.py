@@ -12,6 +12,8 @@ from tirlower.schedules.product import as_expr, distinct, index_var
 
 Mark = Callable[[s_tir.Schedule], None]
 
+_BLOCK_THREADS = 256
+
 
 class NestWriter:
     """For one kernel. `suffix` keeps its block names apart from those of the function's other kernels."""
@@ -79,6 +81,24 @@ class NestWriter:
 
 def loop(var: tirx.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
     return tirx.For(var, as_expr(0), as_expr(extent), tirx.ForKind.SERIAL, body)
+
+
+def each_element(shape: Sequence[ir.Expr], body: Callable[[list[ir.Expr]], tirx.Stmt]) -> tirx.Stmt:
+    """A plain kernel with one thread for each element. Neighbours along the last axis share a block."""
+    block, thread = index_var("block"), index_var("thread")
+    *outer, last = shape
+    per_row = tirx.ceildiv(last, _BLOCK_THREADS)
+    at, blocks = [block % per_row * _BLOCK_THREADS + thread], per_row
+    for extent in reversed(outer):
+        at.insert(0, block // blocks % extent)
+        blocks = blocks * extent
+    threads = _bound(thread, _BLOCK_THREADS, "threadIdx.x", guarded([at[-1] < last], body(at)))
+    return _bound(block, blocks, "blockIdx.x", threads)
+
+
+def _bound(var: tirx.Var, extent: Any, tag: str, body: tirx.Stmt) -> tirx.Stmt:
+    axis = tirx.IterVar(None, index_var(tag), tirx.IterVar.ThreadIndex, tag)
+    return tirx.For(var, as_expr(0), as_expr(extent), tirx.ForKind.THREAD_BINDING, body, axis)
 
 
 def guarded(claims: Sequence[ir.Expr], body: tirx.Stmt) -> tirx.Stmt:

@@ -117,6 +117,7 @@ class Space:
                         down: rows,
                         across: columns,
                         "tile_k": tile_k,
+                        "repack": problem.repacked,
                         "swap": swap,
                         "warpgroups": warpgroups,
                         "ping_pong": ping_pong,

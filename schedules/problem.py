@@ -42,6 +42,7 @@ class Problem:
     grouped: bool = False  # whether a tile runs, and with which weights, depends on its rows
     row_alignment: int = 0  # if set, a tile's height must divide it
     threaded: bool = False  # TMA cannot address an operand, so threads load it
+    repacked: bool = False  # ... or would not, had it not been copied first
 
 
 class Choice(NamedTuple):
@@ -57,6 +58,7 @@ class Choice(NamedTuple):
     specialize: bool
     store_columns: int
     promote_columns: int
+    repack: bool = False
     swap: bool = False
     split_k: int = 1
     defer_stores: bool = False

@@ -128,6 +128,11 @@ def realigned(product: Product, tensors: Iterable[tirx.Buffer], alignment: int) 
     )
 
 
+def is_threaded(product: Product, operand: ir.TensorLoad) -> bool:
+    """Whether TMA can never bring the operand in as the tensor cores need it."""
+    return tma_condition(operand.source) is None or (element_bytes(operand) == 1 and product.is_transposed(operand))
+
+
 def rows_contiguous(product: Product) -> list[ir.Expr]:
     """What must hold at the call for TMA to load A's block scales; nothing if it never can."""
     if product.block_scales is None:

@@ -15,11 +15,9 @@ from tvm import ir, tirx
 from tirlower import hardware
 from tirlower.ir.nodes import constant, dtype_of, sequence, substitute
 from tirlower.schedules.dtypes import FLOAT32, itemsize
-from tirlower.schedules.nests import guarded
+from tirlower.schedules.nests import each_element
 from tirlower.schedules.problem import Choice
-from tirlower.schedules.product import Product, as_expr, index_var
-
-_THREADS = 256
+from tirlower.schedules.product import Product, as_expr
 
 
 class SplitProduct:
@@ -47,30 +45,17 @@ class SplitProduct:
         )
 
     def around(self, tiled: tirx.Stmt) -> tirx.Stmt:
-        return sequence([tirx.AllocBuffer(self._sums), tiled, self._finish()])
+        product = self._product
+        finish = each_element([product.batches, product.m, product.n], self._finish)
+        return sequence([tirx.AllocBuffer(self._sums), tiled, finish])
 
-    def _finish(self) -> tirx.Stmt:
-        product, axes = self._product, self._product.axes
-        block, thread = index_var("block"), index_var("thread")
-        per_row = tirx.ceildiv(product.n, _THREADS)
-        batch, row = block // per_row // product.m, block // per_row % product.m
-        column = block % per_row * _THREADS + thread
+    def _finish(self, at: list[ir.Expr]) -> tirx.Stmt:
+        product, axes, (batch, row, column) = self._product, self._product.axes, at
         total = functools.reduce(
             operator.add, (self._sums[batch * self._count + n, row, column] for n in range(self._count))
         )
-        at = {axes.batch: batch, axes.row: row, axes.column: column, axes.total: total}
         # Every value is computed before the first is stored, because an output may be one of the inputs.
-        values = [tirx.Var("value", dtype_of(output.buffer)) for output in product.outputs]
-        steps = [tirx.Bind(value, output.value) for value, output in zip(values, product.outputs, strict=True)]
-        steps += [
-            tirx.BufferStore(out.buffer, value, out.indices) for value, out in zip(values, product.outputs, strict=True)
-        ]
-        body = guarded([column < product.n], substitute(sequence(steps), at))
-        return _bound(
-            block, product.batches * product.m * per_row, "blockIdx.x", _bound(thread, _THREADS, "threadIdx.x", body)
-        )
-
-
-def _bound(var: tirx.Var, extent: ir.Expr | int, tag: str, body: tirx.Stmt) -> tirx.Stmt:
-    axis = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
-    return tirx.For(var, as_expr(0), as_expr(extent), tirx.ForKind.THREAD_BINDING, body, axis)
+        values = [(tirx.Var("value", dtype_of(output.buffer)), output) for output in product.outputs]
+        steps = [tirx.Bind(value, output.value) for value, output in values]
+        steps += [tirx.BufferStore(output.buffer, value, output.indices) for value, output in values]
+        return substitute(sequence(steps), {axes.batch: batch, axes.row: row, axes.column: column, axes.total: total})

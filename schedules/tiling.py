@@ -85,7 +85,7 @@ class TiledKernel:
             ("A", product.a, product.axes.row, choice.evict_a),
             ("B", product.b, product.axes.column, choice.evict_b),
         ]
-        down, across = reversed(sides) if choice.swap else sides
+        down, across = sides[::-1] if choice.swap else sides
         load_a, a = self._operand(*down, i, 0, choice.mma_rows)
         width = choice.promote_columns
         loads, (before, nests, scale) = [load_a], self._block_scales()

@@ -8,10 +8,11 @@ from benchmarks.workloads import FP8, Dense, Fused, Grouped
 SM_COUNT = 8  # so few that every CTA walks several tiles
 FAMILIES = {
     "deferred stores": (Dense(1100, 1288, 328), "tile=128x256 cluster=1x1 persistent defer_stores"),
-    "cluster of four": (Dense(900, 648, 328, "float16", "TN"), "tile=128x128 cluster=2x2 persistent"),
+    "cluster of four": (Dense(904, 648, 328, "float16", "TN"), "tile=128x128 cluster=2x2 persistent"),
     "swapped": (Dense(400, 1288, 328, "float16", "TT"), "tile=160x192 swap cluster=1x2 persistent"),
     "split K": (Dense(16, 520, 2056), "tile=16x64x128 swap split_k=4"),
     "loaded by threads": (Dense(300, 203, 101), "tile=128x64 persistent"),
+    "repacked": (Dense(300, 200, 1001), "tile=128x64 persistent repack"),
     "residual in registers": (Fused(1100, 1288, 328, "residual"), "tile=128x256 cluster=1x1 persistent defer_stores"),
     "residual aliased": (Fused(1100, 776, 328, "residual"), "tile=128x128 persistent ping_pong=no defer_stores=no"),
     "ping-pong": (Fused(1100, 1288, 328, "bias + GELU"), "tile=128x192 cluster=2x1 ping_pong"),

@@ -80,6 +80,11 @@ CASES = [
     case("strided", 70, 45, 35, batch=2, pads=[8, 1], remarks=True),
     case("odd-tiles-in-cluster", 300, 328, 328, config="tile=128x128 cluster=2x2 stages=4"),
     case("cluster-of-eight", 300, 136, 136, config="tile=64x64 cluster=4x2 stages=2"),
+    case("repacked", None, 75, 203, batch=2, rows=[0, 70], config="tile=64x64 repack", remarks=True),
+    case("repacked-transposed", 70, 75, 203, "float16", "TN", config="tile=64x64 repack", remarks=True),
+    case(
+        "repacked-fp8", 200, 72, 300, "float8_e4m3fn", "TN", scaling="block", config="tile=128x64 repack", remarks=True
+    ),
     case("swapped", 200, 392, 136, "float16", "TT", config="tile=160x192 swap cluster=1x2"),
     case("swapped-few-rows", 9, 200, 264, out_dtype="float32", config="tile=16x64x128 swap"),
     case("split-k", None, 72, 1000, batch=2, rows=[1, 70], config="tile=64x64 split_k=3"),
