@@ -17,7 +17,7 @@ from tirlower.ir.remarks import Remark
 from tirlower.schedules.nests import each_element, padded
 from tirlower.schedules.product import Product, as_expr, index_var, is_threaded
 
-_LEAST_TERMS = 1 << 29  # in a smaller product, the copy's launch and memory cost more than it saves
+_LEAST_TERMS = 1 << 24  # in a smaller product, the copy's launch and memory cost more than it saves
 
 
 def repays(terms: int) -> bool:
