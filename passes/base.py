@@ -12,6 +12,7 @@ from tvm.ir import _ffi_transform_api
 class Fact(enum.Enum):
     """Something that holds of the IR between two passes. The value completes the sentence "It needs that ..."."""
 
+    BOUND_LOOPS = "the loops that are bound to blockIdx still carry their annotations"
     BLOCKS_REMOVED = "the schedule's blocks have been lowered to loops and allocations"
     TILE_KERNELS_MARKED = "kernels of tile operations were marked before the front passes dropped their annotations"
     TILE_OPS = "tile operations are recognised, and not yet spread over threads"
@@ -32,7 +33,15 @@ class Fact(enum.Enum):
 
 # What holds of a schedule before any pass. THREADS does for as long as there are no tile operations.
 INITIAL_FACTS = frozenset(
-    {Fact.INDEPENDENT_CTAS, Fact.SINGLE_SLOTS, Fact.SYNCHRONOUS_LOADS, Fact.ONE_ROLE, Fact.THREADS, Fact.TYPED_OPS}
+    {
+        Fact.BOUND_LOOPS,
+        Fact.INDEPENDENT_CTAS,
+        Fact.SINGLE_SLOTS,
+        Fact.SYNCHRONOUS_LOADS,
+        Fact.ONE_ROLE,
+        Fact.THREADS,
+        Fact.TYPED_OPS,
+    }
 )
 # What makes a kernel race-free. A pipeline may lack these, with a warning, but may not undo them.
 SAFETY_FACTS = frozenset({Fact.SYNCHRONISED, Fact.FENCED})

@@ -20,7 +20,7 @@ from tirlower.ir.annotations import CLUSTER
 from tirlower.ir.nodes import map_bodies, sequence, statements, substitute, variables
 from tirlower.ir.scalars import all_of, declare, int32, when
 from tirlower.ir.tile_kernel import GRID_AXES, Axis, TileKernel
-from tirlower.ir.tile_ops import PeerIndex, TileMma, TileMmaWait, writes_tensor
+from tirlower.ir.tile_ops import PeerIndex, TileMma, TileMmaWait, leaves, writes_tensor, written_buffer
 from tirlower.passes.tile_pass import Context
 
 GROUP_SIZE = "tirlower.group_size"  # the request that stands for CLUSTER once the groups are formed
@@ -85,16 +85,25 @@ def _size_along(axis: Axis, kernel: TileKernel, context: Context) -> int:
     elif axis.var in Dependences(kernel.body).inputs_of(variables(_controls(path))):
         why = "neighbours along it may disagree about whether, or how long, their main loop runs"
         remedy = "Form the cluster along an axis that the tile's guard does not depend on"
+    elif not context.facts.divides(size, axis.extent) and _reads_an_output(path, kernel.body):
+        why = "a CTA past the edge would read a tensor that its neighbour updates in place"
+        remedy = "Read that tensor after the main loop, or choose a cluster that divides the tiles"
     else:
         return size
     context.decline(f"no cluster of {size} was formed along {axis.tag}", why, remedy)
     return 1
 
 
+def _reads_an_output(path: list[list[tirx.Stmt]], body: tirx.Stmt) -> bool:
+    repeated = [*(step for steps in path for step in steps[:-1]), path[-1][-1]]
+    return bool(variables(repeated) & {written_buffer(step) for step in leaves(body) if writes_tensor(step)})
+
+
 def _controls(path: list[list[tirx.Stmt]]) -> list[ir.Expr]:
-    """Everything that decides how often the main loop's steps run."""
+    """Everything that decides how often the multiplications, and so the loads that may be shared, run."""
     *guards, main = (steps[-1] for steps in path)
-    return [guard.condition for guard in guards] + headers_within(main)
+    earlier = [step for steps in path for step in steps[:-1] if TileMma.find(step)]
+    return [guard.condition for guard in guards] + headers_within(sequence([*earlier, main]))
 
 
 def _path_to_main_loop(body: tirx.Stmt) -> list[list[tirx.Stmt]]:

@@ -34,9 +34,8 @@ from tirlower.ir.nodes import (
 )
 from tirlower.ir.scalars import assign, declare, int32, is_scalar, registers, when
 from tirlower.ir.tile_kernel import TileKernel
-from tirlower.ir.tile_ops import Nest, is_leaf, without_allocations
+from tirlower.ir.tile_ops import Nest, is_leaf, row_and_column, without_allocations
 from tirlower.passes.base import Fact
-from tirlower.passes.tile_lowering.register_layouts import row_and_column
 from tirlower.passes.tile_pass import Context, TilePass
 
 _MOST_TRIPS_APART = 4  # further apart buys nothing

@@ -23,7 +23,9 @@ _REQUESTS = (*_ABOUT_AN_AXIS, WARPGROUPS, SPECIALIZE, DEFER_STORES)
 
 
 class KeepGridAnnotations(LoweringPass):
+    needs = frozenset({Fact.BOUND_LOOPS})
     gives = frozenset({Fact.TILE_KERNELS_MARKED})
+    invalidates = frozenset({Fact.BOUND_LOOPS})
 
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not any(key in loop.annotations for loop in find(func.body, tirx.For) for key in (TILE_OP, *_REQUESTS)):

@@ -113,11 +113,12 @@ class LowerTiles(TilePass):
 
 def _with_last_laps(role: tirx.Stmt, multicast: set[tirx.Buffer]) -> tirx.Stmt:
     """The producer of a multicast ring outlives its peers' releases, and so keeps the CTA from exiting before them."""
-    rings = [ring for step in leaves(role) if (ring := Ring.match(step))]
+    rings = {ring.cursor: ring for step in leaves(role) if (ring := Ring.match(step))}
+    acquires = [acquire for acquire in ops.ChannelAcquire.find(role) if pointee(acquire.empty).source in multicast]
     laps = [
-        await_peers(acquire, next(ring for ring in rings if ring.cursor in variables(acquire.parity)))
-        for acquire in ops.ChannelAcquire.find(role)
-        if pointee(acquire.empty).source in multicast
+        await_peers(on_ring, ring)
+        for cursor, ring in rings.items()
+        if (on_ring := [acquire for acquire in acquires if cursor in variables(acquire.parity)])
     ]
     return with_body(role, sequence([role.body, *laps])) if isinstance(role, tirx.AttrStmt) else sequence([role, *laps])
 

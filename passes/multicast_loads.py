@@ -24,7 +24,7 @@ from tirlower.passes.tile_pass import Context, TilePass
 
 
 class MulticastLoads(TilePass):
-    needs = frozenset({Fact.TILE_OPS, Fact.INDEPENDENT_CTAS, Fact.SYNCHRONOUS_LOADS})
+    needs = frozenset({Fact.TILE_OPS, Fact.INDEPENDENT_CTAS, Fact.SINGLE_SLOTS, Fact.SYNCHRONOUS_LOADS})
     invalidates = frozenset({Fact.INDEPENDENT_CTAS})
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:
@@ -61,7 +61,9 @@ def _share_loads(body: tirx.Stmt, size: int, context: Context) -> tirx.Stmt:
 
     def share(stmt: tirx.Stmt) -> tirx.Stmt:
         load = TileLoad.match(stmt)
-        if load is None:
+        if (
+            load is None or sum(int(axis.extent) > 1 for axis in load.tensor.region) < 2
+        ):  # a vector is too small to split
             return stmt
         feeding = sequence([stmt, *dependences.needed_by(variables(load.tensor))])
         common = sorted(axes - {(peer.stride, peer.count) for peer in PeerIndex.find(feeding)})

@@ -80,4 +80,4 @@ def _is_index(expr: ir.Expr) -> bool:
 
 def _fits(size: tirx.Var) -> tirx.Stmt:
     message = ir.StringImm(f"The extent {size.name} is over 2^31 - 1, the largest coordinate that TMA takes.")
-    return tirx.AssertStmt(ir.StringImm("ValueError"), size <= _INT32_MAX, [message])
+    return tirx.AssertStmt(size <= _INT32_MAX, ir.StringImm("ValueError"), [message])

@@ -8,18 +8,24 @@
 
 The slot is a cursor and not `k % 4`, so the ring runs on into the next tile whatever K is. A loop that only stages its
 output gets `k % stages`: LowerTiles writes such a loop out, so PipelineTmaStores sees which store owns which bytes.
+
+If the tiles do not fit in shared memory, the loops with the most stages give some up, and a remark says so.
 """
 
 from tvm import ir, tirx
 
+from tirlower.analysis.tile_memory import least_shared_bytes
 from tirlower.errors import ScheduleError
+from tirlower.hardware import SHARED_MEMORY_BYTES
 from tirlower.ir.annotations import SLOTS, SPECIALIZE, STAGES
-from tirlower.ir.nodes import constant, dtype_of, find, is_shared, rewrite, sequence
+from tirlower.ir.nodes import constant, dtype_of, find, is_shared, map_bodies, rewrite, sequence, statements
 from tirlower.ir.rings import Ring
 from tirlower.ir.tile_kernel import TileKernel
-from tirlower.ir.tile_ops import loaded_tile, map_scopes, move_tile, without_allocations
+from tirlower.ir.tile_ops import is_leaf, leaves, loaded_tile, move_tile, without_allocations, written_buffer
 from tirlower.passes.base import Fact
 from tirlower.passes.tile_pass import Context, TilePass
+
+_MOST_STAGES = 256  # worth trying after the first failure: no tile is so small that more would fit and help
 
 
 class PipelineLoads(TilePass):
@@ -27,55 +33,74 @@ class PipelineLoads(TilePass):
     invalidates = frozenset({Fact.SINGLE_SLOTS})
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:
-        teams = kernel.requests.get(SPECIALIZE) or 1  # each team should find its epilogue's input waiting
-        prologue: list[tirx.Stmt] = []
-        replaced: set[tirx.Buffer] = set()
-
-        def add_slots(steps: list[tirx.Stmt], owner: tirx.Stmt | None) -> list[tirx.Stmt]:
-            loaded = [tile for step in steps if (tile := loaded_tile(step)) is not None]
-            asked = _stages(owner)
-            slots = asked or (teams if loaded else 1)
-            if slots == 1:
-                return steps
-            allocated = [s.buffer for s in find(steps, tirx.AllocBuffer) if is_shared(s.buffer)] if asked else []
-            staged = [tile for tile in allocated if tile not in replaced and tile not in set(loaded)]
-            if not loaded and not staged and owner is not None:
-                if not _touches_shared(steps):
-                    context.decline(
-                        f"loop {owner.loop_var.name} did not get {slots} stages",
-                        "it uses no shared tile",
-                        "Put the annotation on the loop that the loads are computed at",
-                    )
-                return steps
-            places = {tile: owner.loop_var % slots for tile in staged if owner is not None}
-            if loaded:
-                ring = Ring.create(loaded[0].name, slots)
-                prologue.extend(ring.start())
-                places |= dict.fromkeys(loaded, ring.slot)
-                steps = [*steps, ring.advance()]
-            body = sequence(steps)
-            for tile, slot in places.items():
-                body = _with_slots(body, tile, slots, slot, prologue)
-                replaced.add(tile)
-            return [body]
-
-        body = rewrite(without_allocations(map_scopes(kernel.body, add_slots), replaced), tirx.For, _without_stages)
-        return kernel.with_body(sequence([*prologue, body]))
+        loops = [loop for loop in find(kernel.body, tirx.For) if STAGES in loop.annotations]
+        asked = {loop.loop_var: _stages(loop) for loop in loops}
+        stages = dict(asked)
+        while True:
+            staged = _add_slots(kernel, stages)
+            if least_shared_bytes(staged) <= SHARED_MEMORY_BYTES or max(stages.values(), default=1) == 1:
+                break
+            deepest = max(stages, key=stages.__getitem__)
+            stages[deepest] = min(stages[deepest] - 1, _MOST_STAGES)
+        for loop in loops:
+            var, wanted = loop.loop_var, asked[loop.loop_var]
+            if stages[var] < wanted:
+                why = f"the tiles would not fit in the {SHARED_MEMORY_BYTES:,} bytes of shared memory"
+                remedy = "Ask for fewer stages, or use smaller tiles"
+                context.decline(f"loop {var.name} got {stages[var]} of {wanted} stages", why, remedy)
+            elif wanted > 1 and not _touches_shared(loop):
+                remedy = "Put the annotation on the loop that the loads are computed at"
+                context.decline(f"loop {var.name} did not get {wanted} stages", "it fills no shared tile", remedy)
+        return staged
 
 
-def _touches_shared(steps: list[tirx.Stmt]) -> bool:
-    """An output that has been aliased onto an input has slots enough already."""
-    return any(is_shared(store.buffer) for store in find(steps, tirx.BufferStore))
+def _add_slots(kernel: TileKernel, stages: dict[tirx.Var, int]) -> TileKernel:
+    prologue: list[tirx.Stmt] = []
+    placed: set[tirx.Buffer] = set()
+    replaced: set[tirx.Buffer] = set()
+
+    def scope(body: tirx.Stmt, owner: tirx.Stmt | None, slots: int) -> tirx.Stmt:
+        """A load gets the stages of the nearest annotated loop round it."""
+        counter = owner.loop_var if isinstance(owner, tirx.For) and owner.loop_var in stages else None
+        slots = slots if counter is None else stages[counter]
+        steps = [inside(step, slots) for step in statements(body)]
+        loaded = [tile for step in steps if (tile := loaded_tile(step)) is not None]
+        placed.update(loaded)
+        if slots == 1:
+            return sequence(steps)
+        places = {}
+        if counter is not None:
+            allocated = [s.buffer for s in find(steps, tirx.AllocBuffer) if is_shared(s.buffer)]
+            places = {tile: counter % slots for tile in allocated if tile not in placed}
+        if loaded:
+            ring = Ring.create(loaded[0].name, slots)
+            prologue.extend(ring.start())
+            places |= dict.fromkeys(loaded, ring.slot)
+            steps.append(ring.advance())
+        body = sequence(steps)
+        for tile, slot in places.items():
+            body = _with_slots(body, tile, slots, slot, prologue)
+        placed.update(places)
+        replaced.update(places)
+        return body
+
+    def inside(step: tirx.Stmt, slots: int) -> tirx.Stmt:
+        return step if is_leaf(step) else map_bodies(step, lambda body: scope(body, step, slots))
+
+    teams = kernel.requests.get(SPECIALIZE) or 1  # each team should find its epilogue's input waiting
+    body = rewrite(without_allocations(scope(kernel.body, None, teams), replaced), tirx.For, _without_stages)
+    return kernel.with_body(sequence([*prologue, body]))
 
 
-def _stages(owner: tirx.Stmt | None) -> int | None:
-    if not isinstance(owner, tirx.For) or STAGES not in owner.annotations:
-        return None
-    stages = constant(owner.annotations[STAGES])
+def _touches_shared(loop: tirx.For) -> bool:
+    """An output that has been aliased onto an input counts: it has slots enough already."""
+    return any((tile := written_buffer(step)) is not None and is_shared(tile) for step in leaves(loop.body))
+
+
+def _stages(loop: tirx.For) -> int:
+    stages = constant(loop.annotations[STAGES])
     if stages is None or stages < 1:
-        raise ScheduleError(
-            f"Loop {owner.loop_var.name} asks for {owner.annotations[STAGES]} stages. Ask for 1 or more."
-        )
+        raise ScheduleError(f"Loop {loop.loop_var.name} asks for {loop.annotations[STAGES]} stages. Ask for 1 or more.")
     return stages
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from tirlower.analysis.tile_boxes import Copy, Obstacle, tma_box
+from tirlower.analysis.tile_boxes import Copy, Obstacle, tma_box, tma_run
 from tirlower.analysis.tile_facts import Facts
 from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import COPY, ELEMENTWISE, EVICT, MMA, TILE_OP
@@ -35,18 +35,21 @@ from tirlower.ir.tile_kernel import GRID_AXES, TileKernel
 from tirlower.ir.tile_ops import Nest, TileLoad, TileMma, TileMmaWait, TileStore, is_leaf, leaves, move_tile, whole
 from tirlower.passes.base import Fact
 from tirlower.passes.narrow_tile_indices import Narrowing
+from tirlower.passes.tensor_order import check_tensor_order
 from tirlower.passes.tile_checks import (
     check_elementwise,
     check_loaded_tiles,
     check_mma,
-    check_scalar_step,
-    check_tensor_order,
+    check_scalar_code,
+    check_tiles_are_private,
+    check_written_first,
+    computed_tiles,
 )
 from tirlower.passes.tile_pass import Context, TilePass
 
 
 class RecognizeTiles(TilePass):
-    needs = frozenset({Fact.BLOCKS_REMOVED, Fact.TILE_KERNELS_MARKED})
+    needs = frozenset({Fact.BLOCKS_REMOVED, Fact.TILE_KERNELS_MARKED, Fact.THREADS})
     gives = frozenset({Fact.TILE_OPS, Fact.INDEPENDENT_CTAS, Fact.SINGLE_SLOTS, Fact.SYNCHRONOUS_LOADS, Fact.ONE_ROLE})
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel | tirx.Stmt:
@@ -62,20 +65,29 @@ class RecognizeTiles(TilePass):
         kernel = narrowing.kernel(kernel)
         for axis in kernel.grid:
             context.facts.bind(axis.var, axis.extent)
+        check_tiles_are_private(kernel.body)
+        check_written_first(kernel.body)
+        kernel = kernel.with_body(rewrite(kernel.body, tirx.For, _in_order))
         body, turned = _transpose_byte_operands(_squeeze_tiles(kernel.body))
+        check_scalar_code(body)
+        computed = computed_tiles(body)
 
         def visit(stmt: tirx.Stmt) -> tirx.Stmt:
             if not is_leaf(stmt):
                 return context.facts.descend(stmt, visit)
-            if isinstance(stmt, tirx.For):
-                return _recognize(stmt, narrowing, turned, context)
-            check_scalar_step(stmt)
-            return stmt
+            return _recognize(stmt, narrowing, turned, computed, context) if isinstance(stmt, tirx.For) else stmt
 
-        body = visit(body)
-        check_loaded_tiles(body)
-        check_tensor_order(body)
-        return kernel.with_body(body)
+        kernel = kernel.with_body(visit(body))
+        check_loaded_tiles(kernel.body)
+        check_tensor_order(kernel)
+        return kernel
+
+
+def _in_order(loop: tirx.For) -> tirx.For:
+    """The trips of a loop round tile operations take turns at the same tiles, whatever kind of loop it claims to be."""
+    if loop.kind not in (tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED):
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, None, loop.annotations)
 
 
 def _squeeze_tiles(body: tirx.Stmt) -> tirx.Stmt:
@@ -137,7 +149,9 @@ def _read_nest(loop: tirx.For) -> Nest:
     return Nest(str(loop.annotations[TILE_OP]), tuple(axes), all_of(guards), stmt)
 
 
-def _recognize(loop: tirx.For, narrowing: Narrowing, turned: set[str], context: Context) -> tirx.Stmt:
+def _recognize(
+    loop: tirx.For, narrowing: Narrowing, turned: set[str], computed: set[tirx.Buffer], context: Context
+) -> tirx.Stmt:
     if not find(loop, tirx.BufferStore):
         return sequence([])
     nest = _read_nest(loop)
@@ -152,9 +166,22 @@ def _recognize(loop: tirx.For, narrowing: Narrowing, turned: set[str], context: 
     if nest.kind not in (COPY, ELEMENTWISE):
         raise ScheduleError(f"{nest.kind!r} is no tile operation. Use {COPY!r}, {MMA!r} or {ELEMENTWISE!r}.")
     check_elementwise(nest)
+    if nest.kind == COPY and is_shared(nest.store.buffer) and (placing := _placed_by(nest) & computed):
+        context.decline(
+            f"the load of {nest.store.buffer.name} does not run ahead, and threads do it",
+            f"it depends on {', '.join(sorted(tile.name for tile in placing))}, which a tile operation writes",
+            "Read its indices straight from a tensor",
+        )
+        nest = replace(nest, kind=ELEMENTWISE)
     if nest.kind == COPY:
         return _copy(nest, str(loop.annotations.get(EVICT, "")), narrowing, turned, context)
     return _in_store_order(nest).stmt()
+
+
+def _placed_by(nest: Nest) -> set[tirx.Var]:
+    """What decides which elements a load copies."""
+    copy = Copy.match(nest)
+    return set() if copy is None else variables([list(copy.tensor.indices), list(copy.tile.indices), copy.guard])
 
 
 def _in_store_order(nest: Nest) -> Nest:
@@ -176,9 +203,11 @@ def _copy(nest: Nest, evict: str, narrowing: Narrowing, turned: set[str], contex
     if evict not in ("", "first", "last"):
         raise ScheduleError(f"The copy that writes {target.name} has the hint {evict!r}. Use 'first' or 'last'.")
     tile, tensor = copy.tile.source, copy.tensor.source
-    if len(tile.shape) == 1:
-        return nest.stmt()
-    box = tma_box(copy, [narrowing.index(extent) for extent in tensor.shape], context.facts)
+    extents = [narrowing.index(extent) for extent in tensor.shape]
+    if len(tile.shape) == 1:  # threads copy a vector well enough that it needs no remark
+        run = tma_run(copy, extents, context.facts)
+        return nest.stmt() if run is None else TileLoad(whole(tile), run, evict, 1, 1).stmt()
+    box = tma_box(copy, extents, context.facts)
     if not isinstance(box, Obstacle):
         op = TileLoad(whole(tile), box, evict, 1, 1) if is_shared(target) else TileStore(box, whole(tile), evict)
         return op.stmt()

@@ -60,7 +60,7 @@ def front_passes() -> list[LoweringPass]:
         _entry(blocks.LowerInitBlock),
         StockPass("PlanAndUpdateBufferAllocationLocation", lambda: stock_guards.place_allocations),
         _entry(blocks.ConvertBlocksToOpaque),
-        _entry(blocks.LiftThreadBinding),
+        _entry(blocks.LiftThreadBinding, invalidates=frozenset({Fact.BOUND_LOOPS})),
         _entry(blocks.ManifestSharedMemoryLocalStage),
         StockPass("CompactBufferAllocation", lambda: stock_guards.compact_allocations),
         _entry(blocks.LowerAutoCopy),
@@ -86,7 +86,7 @@ def middle_passes() -> list[LoweringPass]:
         WidenIndices(),
         _entry(
             loops.FlattenBuffer,
-            needs=frozenset({Fact.BLOCKS_REMOVED}),
+            needs=frozenset({Fact.BLOCKS_REMOVED, Fact.THREADS}),
             gives=flat,
             invalidates=frozenset({Fact.TILE_OPS}),
         ),
@@ -135,7 +135,7 @@ def back_passes() -> list[LoweringPass]:
             disabled_by="tirx.disable_cse_tir",
             optimiser=True,
         ),
-        _entry(loops.MakePackedAPI, needs=frozenset({Fact.SPLIT})),
+        _entry(loops.MakePackedAPI, needs=frozenset({Fact.SPLIT, Fact.PTX})),
         _entry(loops.FP8StorageLegalize),
         _entry(loops.BF16StorageLegalize),
     ]

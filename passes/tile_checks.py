@@ -3,22 +3,12 @@
 from tvm import ir, sym, tirx
 from tvm_ffi import structural_equal
 
+from tirlower.analysis.tile_dependences import headers_within
 from tirlower.errors import ScheduleError
 from tirlower.hardware import MMA_COLUMN_STEP, MMA_DEPTH_BYTES, MMA_MAX_COLUMNS, MMA_ROWS, SWIZZLE_SPANS
-from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, is_shared, sequence, variables
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, is_shared, sequence, statements, variables
 from tirlower.ir.scalars import is_scalar
-from tirlower.ir.tile_ops import (
-    Nest,
-    TileLoad,
-    TileMma,
-    TileStore,
-    children,
-    is_leaf,
-    leaves,
-    loaded_tile,
-    scopes,
-    written_buffer,
-)
+from tirlower.ir.tile_ops import Nest, TileMma, leaves, loaded_tile, scopes, users_of
 
 _OPERAND_TYPES = ("float16", "bfloat16", "float8_e4m3fn")
 
@@ -82,21 +72,62 @@ def _is_injective(indices: list[ir.Expr], loops: dict[tirx.Var, ir.Range]) -> bo
     return True
 
 
-def check_scalar_step(stmt: tirx.Stmt) -> None:
-    """Every thread repeats a statement that is outside the tile operations, so it may only keep a private scalar."""
-    if isinstance(stmt, tirx.AllocBuffer | tirx.AssertStmt):
-        return
-    if isinstance(stmt, tirx.Evaluate) and constant(stmt.value) is not None:
-        return
-    tiles = [load.source for load in find(stmt, ir.TensorLoad) if load.source.scope() != "global"]
-    if isinstance(stmt, tirx.BufferStore):
-        tiles.append(stmt.buffer)
-    if not all(map(is_scalar, tiles)) or not isinstance(stmt, tirx.Bind | tirx.BufferStore):
-        text = str(stmt).strip().splitlines()[-1]
-        raise ScheduleError(
-            f"`{text}` is in a kernel of tile operations, but in none of them. "
-            "Mark its loop nest as a copy, an mma or elementwise."
-        )
+def check_tiles_are_private(body: tirx.Stmt) -> None:
+    own = {allocation.buffer for allocation in find(body, tirx.AllocBuffer)}
+    for tile in (store.buffer for store in find(body, tirx.BufferStore)):
+        if tile.scope() != "global" and tile not in own:
+            raise ScheduleError(
+                f"{tile.name} is allocated outside the loops that are bound to blockIdx, and written inside them. "
+                "Tiles run in any order and carry nothing over: allocate and initialise it under the innermost one."
+            )
+
+
+def check_written_first(body: tirx.Stmt) -> None:
+    """A tile starts out undefined each time that its allocation is reached."""
+    for step in (step for step in leaves(body) if isinstance(step, tirx.For)):
+        for allocation in find(step, tirx.AllocBuffer):
+            raise ScheduleError(
+                f"{allocation.buffer.name} is used by a single tile operation, so either nothing writes it or nothing "
+                "reads it. Remove it, or add the operation that is missing."
+            )
+    for steps in scopes(body):
+        for tile in (step.buffer for step in steps if isinstance(step, tirx.AllocBuffer)):
+            first, *others = users_of(tile, sequence(steps)) or [sequence([])]
+            if not any(load.source.same_as(tile) for load in find(first, ir.TensorLoad)):
+                continue
+            loops = [loop for loop in find(steps, (tirx.For, tirx.While)) if first in leaves(loop)]
+            beside = [step for step in leaves(sequence(loops[:1])) if step in others]
+            if not any(store.buffer.same_as(tile) for store in find(beside, tirx.BufferStore)):
+                raise ScheduleError(
+                    f"{tile.name} is read before it is written. Initialise it first; to carry it from one trip of a "
+                    "loop to the next, do so before that loop."
+                )
+
+
+def computed_tiles(body: tirx.Stmt) -> set[tirx.Buffer]:
+    """The shared and local buffers that the annotated nests write."""
+    nests = [step for step in leaves(body) if isinstance(step, tirx.For)]
+    return {store.buffer for store in find(nests, tirx.BufferStore) if store.buffer.scope() != "global"}
+
+
+def check_scalar_code(body: tirx.Stmt) -> None:
+    """Every thread of every role repeats what is outside the tile operations, so it may only keep private scalars."""
+    steps = [step for step in leaves(body) if not isinstance(step, tirx.For | tirx.AllocBuffer)]
+    for step in steps:
+        keeps_scalar = isinstance(step, tirx.BufferStore) and is_scalar(step.buffer)
+        if statements(step) and not keeps_scalar and not isinstance(step, tirx.Bind | tirx.AssertStmt):
+            text = str(step).strip().splitlines()[-1]
+            raise ScheduleError(
+                f"`{text}` is in a kernel of tile operations, but in none of them. "
+                "Mark its loop nest as a copy, an mma or elementwise."
+            )
+    computed = computed_tiles(body)
+    for load in find([steps, headers_within(body)], ir.TensorLoad):
+        if load.source in computed or not (load.source.scope() == "global" or is_scalar(load.source)):
+            raise ScheduleError(
+                f"A scalar, condition or loop bound reads {load.source.name}, a tile that not every thread has. "
+                "Read the value from a tensor, or move the expression into an elementwise operation."
+            )
 
 
 def check_loaded_tiles(body: tirx.Stmt) -> None:
@@ -115,67 +146,3 @@ def check_loaded_tiles(body: tirx.Stmt) -> None:
                     f"{tile.name} is loaded twice, or used before its load or outside the loop or branch that loads "
                     "it. Give each load a tile of its own, and compute it at the loop that uses it."
                 )
-
-
-def check_tensor_order(body: tirx.Stmt) -> None:
-    """Loads run ahead and stores lag behind, so a tile may update a tensor in place but not read back what it wrote."""
-    steps = _steps(body, ())
-    for at, (writer, writer_loops) in enumerate(steps):
-        tensor = written_buffer(writer)
-        if tensor is None or tensor.scope() != "global":
-            continue
-        for other_at, (other, other_loops) in enumerate(steps):
-            if other_at == at or tensor not in variables(other):
-                continue
-            repeats = bool(set(writer_loops) & set(other_loops))
-            if other_at > at or (repeats and not _same_new_box(other, writer, writer_loops)):
-                raise ScheduleError(
-                    f"A tile touches {tensor.name} again after it has written it, and nothing orders the two in global "
-                    "memory. Keep the value in a shared or local tile, and write it out once."
-                )
-
-
-def _steps(stmt: tirx.Stmt, loops: tuple[tirx.Stmt, ...]) -> list[tuple[tirx.Stmt, tuple[tirx.Stmt, ...]]]:
-    if is_leaf(stmt):
-        return [(stmt, loops)]
-    inner = (*loops, stmt) if isinstance(stmt, tirx.For | tirx.While) else loops
-    return [step for child in children(stmt) for step in _steps(child, inner)]
-
-
-def _same_new_box(reader: tirx.Stmt, writer: tirx.Stmt, loops: tuple[tirx.Stmt, ...]) -> bool:
-    """In each trip of the loops, `reader` reads just what `writer` then writes, and no trip repeats another's."""
-    tensor = written_buffer(writer)
-    boxes = [_box_of(step, tensor) for step in (reader, writer)]
-    if boxes[0] is None or boxes[1] is None or not structural_equal(boxes[0], boxes[1]):
-        return False
-    starts, extents = boxes[0]
-
-    def moves_on(loop: tirx.Stmt) -> bool:
-        if not isinstance(loop, tirx.For):
-            return False
-        steps = (list(sym.detect_linear_equation(start, [loop.loop_var])) for start in starts)
-        strides = [constant(step[0]) or 0 if step else 0 for step in steps]
-        return constant(loop.extent) == 1 or any(abs(s) >= n for s, n in zip(strides, extents, strict=True))
-
-    return all(map(moves_on, loops))
-
-
-def _box_of(step: tirx.Stmt, tensor: tirx.Buffer) -> tuple[list[ir.Expr], list[int]] | None:
-    analyzer = sym.Analyzer()
-    if op := TileLoad.match(step) or TileStore.match(step):
-        return [analyzer.simplify(axis.min) for axis in op.tensor.region], [int(a.extent) for a in op.tensor.region]
-    nest = Nest.match(step)
-    if nest is None:
-        return None
-    accesses = [load.indices for load in nest.loads if load.source.same_as(tensor)]
-    accesses += [nest.store.indices] if nest.store.buffer.same_as(tensor) else []
-    if any(not structural_equal(indices, accesses[0]) for indices in accesses):
-        return None
-    starts, extents = [], []
-    for index in accesses[0]:
-        terms = list(sym.detect_linear_equation(index, [var for var, _ in nest.axes]))
-        if not terms or any(constant(term) not in (0, 1) for term in terms[:-1]):
-            return None
-        starts.append(analyzer.simplify(terms[-1]))
-        extents.append(1 + sum(int(term) * (n - 1) for term, (_, n) in zip(terms, nest.axes, strict=False)))
-    return starts, extents

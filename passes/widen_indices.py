@@ -36,7 +36,7 @@ _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
 
 class WidenIndices(LoweringPass):
-    needs = frozenset({Fact.BLOCKS_REMOVED})
+    needs = frozenset({Fact.THREADS, Fact.BLOCKS_REMOVED})
 
     def transform_function(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         buffers = [var for var in dict.fromkeys(find(func, tirx.Var)) if tirx.is_buffer_var(var)]

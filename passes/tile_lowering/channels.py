@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from tirlower.analysis.tile_facts import Facts
 from tirlower.hardware import WARP_THREADS
 from tirlower.ir import ops
+from tirlower.ir.annotations import SYNC
 from tirlower.ir.nodes import constant, find, pointee, sequence, statements, variables
 from tirlower.ir.rings import Ring
 from tirlower.ir.scalars import assign, declare, int32, repeat, when
@@ -24,6 +25,7 @@ from tirlower.ir.tile_ops import (
     is_tile_op,
     leaves,
     loaded_tile,
+    scopes,
     written_buffer,
 )
 from tirlower.passes.tile_lowering.layouts import Layouts
@@ -78,8 +80,26 @@ def plan_releases(body: tirx.Stmt) -> dict[tirx.Buffer, Release]:
         widest = max(axes, key=lambda axis: axis[1], default=(1, 1))
         is_whole_cluster = widest[0] == 1 and all(stride * count <= widest[1] for stride, count in axes)
         by = _releaser([step for step in steps if loaded_tile(step) is None])
+        if not _is_always_used(tiles, body):
+            by = Releaser.WARP  # with no use to hold the warps together, one of them could be lapped at its wait
         plans[pointee(release.empty).source] = Release(by, (widest,) if axes and is_whole_cluster else tuple(axes))
     return plans
+
+
+def _is_always_used(tiles: set[tirx.Buffer], body: tirx.Stmt) -> bool:
+    """Whether each wait for these tiles is sure to be followed by an mma or a store that reads them."""
+
+    def is_wait(step: tirx.Stmt) -> bool:
+        waits = [wait for leaf in leaves(step) if (wait := ops.ChannelWait.match(leaf))]
+        is_plain = isinstance(step, tirx.AttrStmt) and step.attr_key == SYNC
+        return is_plain and any(variables(list(wait.tiles)) & tiles for wait in waits)
+
+    def uses(step: tirx.Stmt) -> bool:
+        if isinstance(step, tirx.For) and not is_tile_op(step):
+            return (constant(step.extent) or 0) > 0 and any(map(uses, statements(step.body)))
+        return bool((TileMma.match(step) or TileStore.match(step)) and variables(step) & tiles)
+
+    return all(any(map(uses, steps[at:])) for steps in scopes(body) for at, step in enumerate(steps) if is_wait(step))
 
 
 def _releaser(users: list[tirx.Stmt]) -> Releaser:
@@ -152,9 +172,12 @@ def lower_advance(advance: RingAdvance) -> tirx.Stmt:
     return sequence([*moved, assign(parity, parity ^ laps % 2), assign(slot, place)])
 
 
-def await_peers(acquire: ops.ChannelAcquire, ring: Ring) -> tirx.Stmt:
-    """A last lap of a multicast ring. Once every slot is back, no peer will touch this CTA again."""
-    names = ", ".join(pointee(tile).source.name for tile in acquire.tiles)
-    earlier, later = f"the peers' last release of {names}", "exit"
-    wait = Sync(CHANNEL_WAIT, f"{later} after {earlier}", _ORIGIN, earlier, later).around(acquire.stmt())
-    return repeat("last_lap", ring.slots, lambda _: sequence([wait, ring.advance()]), unroll=False)
+def await_peers(acquires: list[ops.ChannelAcquire], ring: Ring) -> tirx.Stmt:
+    """A last lap of a multicast ring, for all its channels. Once every slot is back, no peer touches this CTA again."""
+
+    def wait(acquire: ops.ChannelAcquire) -> tirx.Stmt:
+        names = ", ".join(pointee(tile).source.name for tile in acquire.tiles)
+        earlier, later = f"the peers' last release of {names}", "exit"
+        return Sync(CHANNEL_WAIT, f"{later} after {earlier}", _ORIGIN, earlier, later).around(acquire.stmt())
+
+    return repeat("last_lap", ring.slots, lambda _: sequence([*map(wait, acquires), ring.advance()]), unroll=False)

@@ -3,6 +3,7 @@
 16-bit shared tiles are read and written 16 columns at a time, with ldmatrix and stmatrix.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +14,16 @@ from tirlower.analysis.tile_facts import Facts
 from tirlower.errors import ScheduleError
 from tirlower.hardware import MMA_COLUMN_STEP
 from tirlower.ir import ops
-from tirlower.ir.nodes import dtype_of, rewrite, sequence, substitute
+from tirlower.ir.nodes import dtype_of, find, rewrite, sequence, substitute
 from tirlower.ir.scalars import Index, assign, half_of, int32, registers, repeat, when
-from tirlower.ir.tile_ops import Nest
+from tirlower.ir.tile_ops import Nest, accesses, row_and_column
 from tirlower.passes.tile_lowering.layouts import Layouts
 from tirlower.passes.tile_lowering.register_layouts import (
     HALF_TYPES,
     Place,
     Spread,
-    accesses,
     first_row,
     offset_from,
-    row_and_column,
     row_blocks,
 )
 from tirlower.passes.tile_lowering.threads import Threads
@@ -97,8 +96,19 @@ class FragmentNest:
                 staged.append((load, held))
                 steps += [tirx.AllocBuffer(held), ops.LoadMatrix(row, tirx.address_of(held[0]), 2 * count).stmt()]
 
+        paired: list[tuple[tirx.Cast, tirx.Buffer]] = []
+        for cast in self._inner_roundings():
+            if _lookup(cast, paired) is None:
+                words = registers(f"{cast.value.source.name}_rounded", size // 2, "uint32")
+                paired.append((cast, words))
+                steps.append(tirx.AllocBuffer(words))
+                for n in range(0, size, 2):
+                    low, high = (self._register(cast.value, place(at)) for at in (n, n + 1))
+                    steps.append(assign(words[n // 2], ops.RoundPair(low, high, dtype_of(cast)).expr()))
+
         def iteration(n: ir.Expr) -> tirx.Stmt:
-            return self._iteration(place(n), [(load, held[n]) for load, held in staged])
+            halves = [(cast, half_of(words[n // 2], n % 2, dtype_of(cast))) for cast, words in paired]
+            return self._iteration(place(n), [(load, held[n]) for load, held in staged] + halves)
 
         target, source = accesses(nest)[0], nest.store.value
         turned = target.source in self.layouts.written_by_columns
@@ -119,6 +129,21 @@ class FragmentNest:
             rounded = ops.RoundPair(results[n], results[n + 1], dtype_of(target)).expr()
             steps.append(assign(self._register(target, place(n)), rounded))
         return sequence(steps)
+
+    def _inner_roundings(self) -> list[tirx.Cast]:
+        """Where the expression rounds an accumulator to 16 bits and goes on. These are rounded two at a time.
+
+        Left single, ptxas may move them ahead of the wgmma's wait, and then serialises the wgmmas.
+        """
+        value = self.nest.store.value
+        return [
+            cast
+            for cast in find(value, tirx.Cast)
+            if not cast.same_as(value)
+            and dtype_of(cast) in HALF_TYPES
+            and isinstance(cast.value, ir.TensorLoad)
+            and cast.value.source in self.layouts.accumulators
+        ]
 
     def _is_packed(self, value: ir.Expr) -> bool:
         layout = self.layouts.local.get(value.source) if isinstance(value, ir.TensorLoad) else None
@@ -148,7 +173,7 @@ class FragmentNest:
     def _axes(self) -> list[tuple[tirx.Var, int]]:
         return row_and_column(self.nest) if self.spread is Spread.TILE else list(self.nest.axes)
 
-    def _iteration(self, place: Place, staged: list[tuple[ir.TensorLoad, ir.TensorLoad]]) -> tirx.Stmt:
+    def _iteration(self, place: Place, staged: list[tuple[ir.Expr, ir.Expr]]) -> tirx.Stmt:
         """The nest's statement for one of this thread's elements. A packed target is left for the caller to write."""
         (row, rows), (column, _) = self._axes[0], self._axes[-1]
         values = {}
@@ -170,7 +195,11 @@ class FragmentNest:
             register = self._register(node, place)
             return half_of(register, place.neighbour, dtype_of(node)) if self._is_packed(node) else register
 
-        statement = rewrite(when(self.nest.guard, self.nest.store), (ir.TensorLoad, tirx.BufferStore), move)
+        def rounded(cast: tirx.Cast) -> ir.Expr:
+            return cast if (ready := _lookup(cast, staged)) is None else ready
+
+        statement = rewrite(when(self.nest.guard, self.nest.store), tirx.Cast, rounded)
+        statement = rewrite(statement, (ir.TensorLoad, tirx.BufferStore), move)
         return self.layouts.resolve(substitute(statement, values))
 
     def _register(self, access: ir.TensorLoad, place: Place) -> ir.TensorLoad:
@@ -196,7 +225,7 @@ class FragmentNest:
         )
 
 
-def _lookup(access: ir.TensorLoad, table: list[tuple[ir.TensorLoad, Any]]) -> Any:
+def _lookup(access: ir.Expr, table: Sequence[tuple[ir.Expr, Any]]) -> Any:
     return next((value for known, value in table if structural_equal(known, access)), None)
 
 

@@ -8,8 +8,8 @@ from tvm import ir, tirx
 from tirlower.ir.nodes import find, is_shared, pointee, rewrite, variables
 from tirlower.ir.ops import ChannelWait
 from tirlower.ir.scalars import assign, is_scalar
-from tirlower.ir.tile_ops import Nest, TileMma, is_tile_op, leaves
-from tirlower.passes.tile_lowering.register_layouts import RegisterLayout, Spread, choose_spreads, row_and_column
+from tirlower.ir.tile_ops import Nest, TileLoad, TileMma, is_tile_op, leaves, row_and_column
+from tirlower.passes.tile_lowering.register_layouts import RegisterLayout, Spread, choose_spreads
 from tirlower.passes.tile_lowering.shared_layouts import SharedLayout
 from tirlower.passes.tile_lowering.threads import Threads
 
@@ -34,6 +34,7 @@ class Layouts:
             allocation.buffer: SharedLayout.choose(
                 allocation,
                 allocation.buffer in operands,
+                allocation.buffer in {load.tile.source for load in TileLoad.find(steps)},
                 1 if allocation.buffer in riding else compute.teams,
                 compute.team,
             )

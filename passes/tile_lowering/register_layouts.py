@@ -19,7 +19,7 @@ from tirlower.errors import ScheduleError
 from tirlower.hardware import MMA_COLUMN_STEP, MMA_ROWS
 from tirlower.ir.nodes import constant, dtype_of, variables
 from tirlower.ir.scalars import Index, int32, registers
-from tirlower.ir.tile_ops import Nest
+from tirlower.ir.tile_ops import Nest, accesses, row_and_column
 from tirlower.passes.tile_lowering.threads import Threads
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -99,18 +99,6 @@ class RegisterLayout:
         if self.spread is Spread.COLUMNS:
             return self.storage[int32(group * 2 + place.neighbour)]
         return self.storage[int32(place.block * (self.shape[1] // 2) + group * 4 + place.half * 2 + place.neighbour)]
-
-
-def accesses(nest: Nest) -> list[ir.TensorLoad]:
-    return [nest.store.buffer[tuple(nest.store.indices)], *nest.loads]
-
-
-def row_and_column(nest: Nest) -> list[tuple[tirx.Var, int]]:
-    """The axes of a 2-D nest, in the order that its local tiles have them."""
-    for access in accesses(nest):
-        if access.source.scope() == "local" and len(access.indices) == 2:
-            return sorted(nest.axes, key=lambda axis: axis[0] not in variables(access.indices[0]))
-    return list(nest.axes)
 
 
 def offset_from(var: tirx.Var, index: ir.Expr, nest: Nest) -> ir.Expr | None:

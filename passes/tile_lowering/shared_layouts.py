@@ -27,10 +27,12 @@ class SharedLayout:
     copy_start: ir.Expr  # of this team's copy
 
     @staticmethod
-    def choose(allocation: tirx.AllocBuffer, is_operand: bool, copies: int, copy: ir.Expr) -> "SharedLayout":
+    def choose(
+        allocation: tirx.AllocBuffer, is_operand: bool, by_tma: bool, copies: int, copy: ir.Expr
+    ) -> "SharedLayout":
         tile, slots = allocation.buffer, slots_of(allocation)
         shape, size = tuple(map(int, tile.shape))[slots is not None :], element_bytes(tile)
-        span, alignment = 0, TMA_ALIGNMENT
+        span, alignment = 0, TMA_SHARED_ALIGNMENT if by_tma else TMA_ALIGNMENT
         if len(shape) == 2:
             # Panels of 32 bytes mean many thin TMA boxes, so only wgmma's operands put up with them.
             spans = SWIZZLE_SPANS if is_operand else SWIZZLE_SPANS[:-1]

@@ -20,6 +20,7 @@ from tirlower.ir.tile_ops import (
     TileMmaWait,
     TileStore,
     Warpgroup,
+    accesses,
     is_fill,
     is_leaf,
     leaves,
@@ -28,7 +29,6 @@ from tirlower.passes.tile_lowering import channels
 from tirlower.passes.tile_lowering.fragments import FragmentNest, spread_of
 from tirlower.passes.tile_lowering.layouts import Layouts
 from tirlower.passes.tile_lowering.mma import lower_mma, lower_mma_wait, pin
-from tirlower.passes.tile_lowering.register_layouts import accesses
 from tirlower.passes.tile_lowering.thread_loops import lower_nest
 from tirlower.passes.tile_lowering.threads import Threads
 from tirlower.passes.tile_lowering.tma import TensorMaps, lower_store

@@ -10,6 +10,8 @@ from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, substit
 from tirlower.ir.scalars import all_of, conjuncts, int32
 from tirlower.ir.tile_ops import Nest, region
 
+_RUN_TYPES = ("float32", "float16", "bfloat16", "int32")
+
 
 @dataclass(frozen=True, eq=False)
 class Copy:
@@ -63,10 +65,7 @@ def tma_box(copy: Copy, extents: list[ir.Expr], facts: Facts) -> ir.TensorRegion
     box = _box(copy, extents, facts)
     if box is None:
         return Obstacle(f"{tile.name} is not a whole box of {tensor.name}", "Copy a rectangle, in the tensor's order")
-    indices = zip(copy.tensor.indices, extents, strict=True)
-    with facts.assuming([bound for index, extent in indices for bound in (index >= 0, index < extent)]):
-        extra = [part for part in conjuncts(copy.guard) if not facts.holds(part)]
-    if extra:
+    if extra := _beyond_bounds(copy, extents, facts):
         return Obstacle(f"TMA cannot test the guard `{extra[0]}`", "Guard the copy by the tensor's bounds alone")
     per_unit = TMA_ALIGNMENT // element_bytes(tensor)
     *outer, inner = strides_of(tensor)
@@ -95,6 +94,42 @@ def tma_box(copy: Copy, extents: list[ir.Expr], facts: Facts) -> ir.TensorRegion
             f"TMA takes at most {TMA_MAX_RANK} axes and {TMA_MAX_BOX_SIDE} columns", "Fuse axes, or narrow the tile"
         )
     return box
+
+
+def tma_run(copy: Copy, extents: list[ir.Expr], facts: Facts) -> ir.TensorRegion | None:
+    """The run of a tensor that fills a 1-D tile, if TMA can load it. Any axis will do whose stride is known to be 1."""
+    tensor, tile, axes = copy.tensor.source, copy.tile.source, dict(copy.nest.axes)
+    per_unit, length, (var,) = TMA_ALIGNMENT // element_bytes(tensor), int(tile.shape[0]), copy.tile.indices
+    walked = [at for at, index in enumerate(copy.tensor.indices) if variables(index) & set(axes)]
+    if len(axes) != 1 or axes.get(var) != length or len(walked) != 1 or not tile.same_as(copy.nest.store.buffer):
+        return None
+    (axis,), strides = walked, strides_of(tensor)
+    starts = [facts.simplify(substitute(index, {var: 0})) for index in copy.tensor.indices]
+    can_serve = (
+        tensor.data_alignment >= TMA_ALIGNMENT
+        and constant(tensor.elem_offset) == 0
+        and dtype_of(tensor) in _RUN_TYPES
+        and len(extents) <= TMA_MAX_RANK
+        and length <= TMA_MAX_BOX_SIDE
+        and length % per_unit == 0
+        and _steps_by_one(copy.tensor.indices[axis], var, axes)
+        and facts.holds(tirx.EQ(strides[axis], tirx.const(1, dtype_of(strides[axis]))))
+        and all(facts.divides(per_unit, step) for step in [starts[axis], *strides[:axis], *strides[axis + 1 :]])
+        and not _beyond_bounds(copy, extents, facts)
+    )
+    return (
+        region(tensor, starts, [int32(length if at == axis else 1) for at in range(len(starts))]) if can_serve else None
+    )
+
+
+def _beyond_bounds(copy: Copy, extents: list[ir.Expr], facts: Facts) -> list[ir.Expr]:
+    """The parts of a copy's guard that do more than keep it inside the tensor."""
+    indices = zip(copy.tensor.indices, extents, strict=True)
+    bounds = [index < extent for index, extent in indices]
+    if not copy.tensor.source.same_as(copy.nest.store.buffer):  # a TMA store may not start before the tensor
+        bounds += [index >= 0 for index in copy.tensor.indices]
+    with facts.assuming(bounds):
+        return [part for part in conjuncts(copy.guard) if not facts.holds(part)]
 
 
 def _strides_divide(count: int, tensor: tirx.Buffer, facts: Facts) -> bool:

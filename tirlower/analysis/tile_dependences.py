@@ -24,7 +24,7 @@ class Dependences:
     def _add(self, stmt: tirx.Stmt, control: set[tirx.Var]) -> None:
         if not is_leaf(stmt):
             for child in children(stmt):
-                self._add(child, control | variables(_header(stmt)))
+                self._add(child, control | variables(header_of(stmt)))
             return
         if isinstance(stmt, tirx.AllocBuffer):
             self._graph.add_edge(stmt.buffer, stmt)
@@ -63,10 +63,13 @@ def keep_steps(stmt: tirx.Stmt, keep: Callable[[tirx.Stmt], bool]) -> tirx.Stmt:
 
 def headers_within(stmt: tirx.Stmt) -> list[ir.Expr]:
     """The bounds and conditions of `stmt` and of the loops and branches inside it."""
-    return [] if is_leaf(stmt) else _header(stmt) + [expr for inner in children(stmt) for expr in headers_within(inner)]
+    return (
+        [] if is_leaf(stmt) else header_of(stmt) + [expr for inner in children(stmt) for expr in headers_within(inner)]
+    )
 
 
-def _header(stmt: tirx.Stmt) -> list[Any]:
+def header_of(stmt: tirx.Stmt) -> list[Any]:
+    """A loop's bounds, or a branch's condition."""
     if isinstance(stmt, tirx.For):
         return [stmt.min, stmt.extent]
     if isinstance(stmt, tirx.IfThenElse | tirx.While):

@@ -72,7 +72,15 @@ def find_epilogue(body: tirx.Stmt, facts: Facts) -> Epilogue:
     if len(loops) > 1 or not is_counted or (loops and store not in statements(loops[0].body)):
         raise Immovable("the output's chunks are not stored one to a trip of a single loop of constant length")
     chunk_loop = loops[0] if loops else None
-    return Epilogue(loop, chunk_loop, staging, store, _input(staging, neighbours, chunk_loop is not None, tail))
+    if chunk_loop is not None and variables(store) & _scalars_set_in(chunk_loop):
+        raise Immovable("a scalar that changes from chunk to chunk places the store", "Place it by the loop's counter")
+    source = _input(staging, neighbours, chunk_loop is not None, tail, _scalars_set_in(sequence([loop, tail])))
+    return Epilogue(loop, chunk_loop, staging, store, source)
+
+
+def _scalars_set_in(stmt: tirx.Stmt) -> set[tirx.Var]:
+    stores = {store.buffer for store in find(stmt, tirx.BufferStore) if is_scalar(store.buffer)}
+    return stores | {bind.var for bind in find(stmt, tirx.Bind)}
 
 
 def _is_main_loop(stmt: tirx.Stmt) -> bool:
@@ -92,6 +100,8 @@ def _staging_nest(store: tirx.Stmt, neighbours: list[tirx.Stmt], body: tirx.Stmt
         raise Immovable(f"{tile.name} is not a 16-bit tile that one elementwise operation writes for the store alone")
     if not _walks_whole(nest, tile[tuple(nest.store.indices)]):
         raise Immovable(f"{tile.name} is not written whole")
+    if not any(load.source.scope() == "local" and len(load.indices) == 2 for load in nest.loads):
+        raise Immovable(f"{tile.name} is not computed from a local tile")
     return staging
 
 
@@ -103,7 +113,9 @@ def _walks_whole(nest: Nest, access: ir.TensorLoad) -> bool:
     )
 
 
-def _input(staging: tirx.Stmt, neighbours: list[tirx.Stmt], is_chunked: bool, tail: tirx.Stmt) -> Input | None:
+def _input(
+    staging: tirx.Stmt, neighbours: list[tirx.Stmt], is_chunked: bool, tail: tirx.Stmt, changing: set[tirx.Var]
+) -> Input | None:
     nest, waits = Nest.match(staging), ChannelWait.find(neighbours)
     assert nest is not None
     for wait in (wait for wait in waits if len(wait.tiles) == 1):
@@ -116,8 +128,7 @@ def _input(staging: tirx.Stmt, neighbours: list[tirx.Stmt], is_chunked: bool, ta
             continue
         ring_step = [neighbours[-1]] if is_chunked and Ring.match(neighbours[-1]) else []
         guards = [branch for branch in find(tail, tirx.IfThenElse) if staging in leaves(branch)]
-        defined = {bind.var for bind in find(tail, tirx.Bind)} | {s.buffer for s in find(tail, tirx.BufferStore)}
         needed = variables([steps[:3], [guard.condition for guard in guards]]) - {tile}
-        if not needed & defined and all(guard.else_case is None for guard in guards):
+        if not needed & changing and all(guard.else_case is None for guard in guards):
             return Input(reads[0], steps[:3], [steps[4], *ring_step], all_of(guard.condition for guard in guards))
     return None

@@ -11,7 +11,7 @@ from tirlower.driver.codegen import Generator, entry_of
 from tirlower.driver.kernel import Kernel
 from tirlower.driver.lowering import Lowering, PathLike, bind_target, chosen_pipeline, context_for, dumps_wanted
 from tirlower.driver.pipeline import Pipeline
-from tirlower.driver.source import Source, as_module, resumable
+from tirlower.driver.source import Source, as_module, check_has_kernels, resumable
 from tirlower.driver.target import DEFAULT_TARGET, TargetLike, parse_target
 from tirlower.driver.trace import Trace
 from tirlower.errors import StrictError, TirlowerError, TirlowerWarning
@@ -38,6 +38,7 @@ def build(
     """
     options = nvrtc_options.split() if isinstance(nvrtc_options, str) else list(nvrtc_options)
     mod = bind_target(as_module(source), parse_target(target))
+    check_has_kernels(mod)
     with context_for(mod):
         pipeline = chosen_pipeline(pipeline)
         key = cache.key(mod, pipeline, options) if use_cache and not dumps_wanted(dump_dir) else None

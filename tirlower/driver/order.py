@@ -46,7 +46,8 @@ def check_order(steps: Sequence[tuple[str, transform.Pass]]) -> frozenset[Fact]:
             giver = next((other for other, later in contracts[at + 1 :] if fact in later.gives), None)
             if fact in SAFETY_FACTS and giver is None:
                 raise _undone(fact, lost[fact], undone_by[fact])
-            raise PassOrderError(f"{name} needs that {fact.value}, but {_why_not(name, giver, undone_by.get(fact))}")
+            why_not = _why_not(name, giver, undone_by.get(fact), _missing_giver(fact, [name for name, _ in steps]))
+            raise PassOrderError(f"{name} needs that {fact.value}, but {why_not}")
         undone = contract.invalidates | ({Fact.THREADS} if Fact.TILE_OPS in contract.gives else set())
         for fact in (undone & given_by.keys()) - absent:
             undone_by[fact], lost[fact] = name, given_by.pop(fact)
@@ -65,9 +66,20 @@ def _undone(fact: Fact, giver: str, undoer: str) -> PassOrderError:
     )
 
 
-def _why_not(name: str, later_giver: str | None, undoer: str | None) -> str:
+def _missing_giver(fact: Fact, names: list[str]) -> str | None:
+    """The pass of ours that gives `fact`, if the pipeline lacks it."""
+    kinds = [kind for base in LoweringPass.__subclasses__() for kind in (base, *base.__subclasses__())]
+    givers = [kind.__name__ for kind in kinds if fact in kind.gives and kind.__module__.startswith("tirlower.")]
+    return givers[0] if givers and not set(givers) & set(names) else None
+
+
+def _why_not(name: str, later_giver: str | None, undoer: str | None, missing: str | None) -> str:
     if later_giver:
         return f"{later_giver}, which sees to that, comes later. Put {later_giver} before {name}."
+    if missing:
+        return (
+            f"{missing}, which sees to that, is not in this pipeline. Keep it: only optimising passes can be left out."
+        )
     if undoer:
         return f"that no longer holds after {undoer}. Keep the pass that restores it, or put {name} before {undoer}."
     return "no pass of this pipeline sees to that. Keep the pass that does: only optimising passes can be left out."

@@ -8,7 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tirlower.errors import FileError, TirlowerError
+from tirlower.errors import FileError, ScheduleError, TirlowerError
+from tirlower.ir.nodes import find
 
 Source: TypeAlias = s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | str | os.PathLike[str]
 
@@ -44,6 +45,20 @@ def as_module(source: Source) -> tvm.IRModule:
         public = {name: func.with_attr("global_symbol", name.name_hint) for name, func in functions.items()}
         return tvm.IRModule(public, attrs=source.attrs, global_infos=source.global_infos)
     return source
+
+
+def check_has_kernels(mod: tvm.IRModule) -> None:
+    """A public function that writes tensors and binds no thread would run on the host, on the GPU's pointers."""
+    for name, func in mod.functions.items() if last_pass(mod) is None else ():
+        is_bound = any(loop.thread_binding is not None for loop in find(func.body, tirx.For)) or any(
+            stmt.attr_key in ("thread_extent", "device_scope", "target") for stmt in find(func.body, tirx.AttrStmt)
+        )
+        writes = any(store.buffer.scope() == "global" for store in find(func.body, tirx.BufferStore))
+        if writes and not is_bound and "global_symbol" in func.attrs and "tirx.is_host_func" not in func.attrs:
+            raise ScheduleError(
+                f"{name.name_hint} binds no loop to blockIdx or threadIdx, so it has no kernel. "
+                "Schedule it first: schedules.auto(func) does, or bind its loops with sch.bind."
+            )
 
 
 def last_pass(mod: tvm.IRModule) -> str | None:

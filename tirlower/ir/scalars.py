@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from functools import reduce
+from typing import TypeAlias
 
 from tvm import ir, tirx
 
 from tirlower.ir.nodes import constant, sequence
 
-Index = ir.Expr | int
+Index: TypeAlias = ir.Expr | int
 
 
 def int32(value: Index) -> ir.Expr:

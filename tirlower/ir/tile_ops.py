@@ -120,6 +120,18 @@ class Nest:
         return find([self.guard, self.store.indices, self.store.value], ir.TensorLoad)
 
 
+def accesses(nest: Nest) -> list[ir.TensorLoad]:
+    return [nest.store.buffer[tuple(nest.store.indices)], *nest.loads]
+
+
+def row_and_column(nest: Nest) -> list[tuple[tirx.Var, int]]:
+    """The axes of a 2-D nest, in the order that its local tiles have them."""
+    for access in accesses(nest):
+        if access.source.scope() == "local" and len(access.indices) == 2:
+            return sorted(nest.axes, key=lambda axis: axis[0] not in variables(access.indices[0]))
+    return list(nest.axes)
+
+
 def is_tile_op(stmt: tirx.Stmt) -> bool:
     tile_ops = TileLoad | TileStore | TileMma | TileMmaWait
     return Nest.match(stmt) is not None or isinstance(Operation.match(stmt), tile_ops)
