@@ -19,8 +19,6 @@ from tirlower.ir.nodes import callee
 from tirlower.ir.syncs import Sync
 
 THREAD_SYNC = "ThreadSync"
-WRITTEN_IN_SOURCE = "source"  # the `inserted_by` of a barrier that the kernel came with
-COPY_WAIT = "copy_wait"  # the kind of a wait for cp.async
 
 
 def with_plan(model: Model, plan: Plan) -> tirx.Stmt:
@@ -28,7 +26,7 @@ def with_plan(model: Model, plan: Plan) -> tirx.Stmt:
     before: dict[Node, list[tirx.Stmt]] = {}
     for point, waits in plan.waits.items():
         for queue, hazard in waits.items():
-            kind = syncs.STORE_WAIT if queue is Completion.STORE_WAIT else COPY_WAIT
+            kind = syncs.STORE_WAIT if queue is Completion.STORE_WAIT else syncs.COPY_WAIT
             *commit, wait = _wait_for_all(queue)
             sync = explain(kind, THREAD_SYNC, [hazard], model.trace.footprints)
             before.setdefault(point, []).extend([*commit, sync.around(wait)])
@@ -45,7 +43,7 @@ def reason_for(model: Model, plan: Plan, point: Node) -> Sync:
 
 def labels(program: Program) -> dict[Node, Callable[[Node], list[tirx.Stmt]]]:
     """Give each barrier that the kernel came with a record too."""
-    label = Sync(syncs.BARRIER, "written in the source", WRITTEN_IN_SOURCE)
+    label = Sync(syncs.BARRIER, "written in the source", syncs.SOURCE)
 
     def labelled(node: Node) -> list[tirx.Stmt]:
         stmt: Any = node.stmt

@@ -1,7 +1,7 @@
 """Mend the checks that MakePackedAPI writes. It runs when host code is generated.
 
 - TVM assumes that pointers are aligned. A misaligned one would end the whole CUDA context, so we check.
-- TVM cuts 64-bit sizes down to a 32-bit symbol in silence.
+- TVM cuts 64-bit sizes down to a 32-bit symbol in silence, and leaves no room to round one up to a tile.
 - TVM checks the strides of an empty tensor, to which frameworks give any value.
 """
 
@@ -9,7 +9,8 @@ import re
 
 from tvm import ir, tirx
 
-from tirlower.ir.nodes import callee, constant, dtype_of, find, rewrite, sequence
+from tirlower.hardware import MAX_EXTENT
+from tirlower.ir.nodes import callee, constant, dtype_of, find, requirement, rewrite, sequence
 from tirlower.passes.base import LoweringPass
 from tirlower.passes.record_signature import signature_of
 from tirlower.runtime.signature import Parameter
@@ -38,7 +39,7 @@ class GuardArguments(LoweringPass):
                 if about is None or (at := int(about[1])) not in tensors:
                     return stmt
                 condition = tirx.any(stmt.condition, _is_empty(handles[at], tensors[at]))
-                return _assert(condition, message)
+                return requirement(condition, message)
             checks = [
                 _alignment_check(data, handles[at], parameter)
                 for data in _fields(stmt.data, _DATA)
@@ -65,19 +66,16 @@ def _is_empty(handle: tirx.Var, parameter: Parameter) -> ir.Expr:
 def _alignment_check(data: ir.Call, handle: tirx.Var, parameter: Parameter) -> tirx.Stmt:
     low_bits = tirx.bitwise_and(tirx.reinterpret("uint64", data), tirx.const(parameter.alignment - 1, "uint64"))
     aligned = tirx.any(tirx.EQ(low_bits, tirx.const(0, "uint64")), _is_empty(handle, parameter))
-    return _assert(aligned, f"{parameter.name} needs an alignment of {parameter.alignment} bytes. Pass a fresh copy.")
+    problem = f"{parameter.name} needs an alignment of {parameter.alignment} bytes"
+    return requirement(aligned, f"{problem}. Pass a fresh copy.")
 
 
 def _fits_check(bind: tirx.Bind) -> tirx.Stmt | None:
     value = bind.value
     if not (isinstance(value, tirx.Cast) and (dtype_of(value), dtype_of(value.value)) == ("int32", "int64")):
         return None
-    if not (_fields(value, _INT64_ELEMENT) or _fields(value, _ARGUMENT)):
-        return None
-    fits = tirx.EQ(tirx.Cast("int64", value), value.value)
-    return _assert(fits, f"{bind.var.name} does not fit 32 bits. Declare it as int64.")
-
-
-def _assert(condition: ir.Expr, message: str) -> tirx.Stmt:
-    # The Python signature names the first two the other way round, but passes them on as they come.
-    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])
+    fits, problem = tirx.EQ(tirx.Cast("int64", value), value.value), f"{bind.var.name} does not fit 32 bits"
+    if _fields(value, _INT64_ELEMENT):  # an extent or a stride
+        remedy = f"It may be at most {MAX_EXTENT}. Split the tensor, or declare it as int64."
+        return requirement(tirx.all(fits, value <= MAX_EXTENT), f"{problem} with room for rounding. {remedy}")
+    return requirement(fits, f"{problem}. Declare it as int64.") if _fields(value, _ARGUMENT) else None

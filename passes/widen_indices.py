@@ -14,12 +14,12 @@ from typing import Any
 from tvm import ir, tirx
 from tvm_ffi import structural_map
 
+from tirlower.hardware import MAX_EXTENT
 from tirlower.ir.annotations import TILED
 from tirlower.ir.nodes import callee, constant, dtype_of, find, map_bodies, substitute
 from tirlower.passes.base import Fact, LoweringPass
 
 _INT32_MAX = 2**31 - 1
-_LARGEST_EXTENT = 2**31 - 2**20  # taken for a symbolic int32 extent, so that rounding it up to a tile still fits
 
 _ARITHMETIC: dict[type, Any] = {
     tirx.Add: operator.add,
@@ -171,7 +171,7 @@ class _Widener:
         if isinstance(expr, tirx.IntImm):
             return abs(int(expr.value))
         if isinstance(expr, tirx.Var):
-            return self._bounds.get(expr, _LARGEST_EXTENT)
+            return self._bounds.get(expr, MAX_EXTENT)
         if isinstance(expr, tirx.Cast):
             return self._bound(expr.value)
         if type(expr) not in _ARITHMETIC:

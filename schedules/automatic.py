@@ -4,11 +4,11 @@ import tvm
 from tvm import s_tir, tirx
 
 from tirlower.errors import ScheduleError
-from tirlower.ir.nodes import find
 from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.schedules.config import Config, ConfigLike
 from tirlower.schedules.dataflow import Declined
 from tirlower.schedules.dispatch import schedule_product
+from tirlower.schedules.dlight_rules import by_dlight, is_bound
 from tirlower.schedules.recognize import recognize
 
 _REMEDY = "Make it a product of two 16-bit or FP8 tensors with an elementwise epilogue, and do the rest apart"
@@ -24,7 +24,7 @@ def auto(
     under `strict=True`. `expected_m` and `config` are as for `matmul`.
     """
     func, config = _only_function(func), Config.of(config)
-    if _is_bound(func):
+    if is_bound(func):
         raise ScheduleError("The function's loops are already bound to threads. Give it to tirlower.build as it is.")
     try:
         product = recognize(func)
@@ -42,29 +42,12 @@ def _only_function(source: tirx.PrimFunc | tvm.IRModule) -> tirx.PrimFunc:
 
 
 def _by_dlight(func: tirx.PrimFunc, why: str) -> s_tir.Schedule:
-    from tvm.s_tir import dlight  # slow to import, and seldom needed
-
-    for rule in (
-        dlight.gpu.Matmul,
-        dlight.gpu.GEMV,
-        dlight.gpu.Reduction,
-        dlight.gpu.GeneralReduction,
-        dlight.gpu.Fallback,
-    ):
-        try:
-            # For "sm_90", dlight would import its tensor intrinsics, which takes half a minute.
-            with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
-                scheduled = dlight.ApplyDefaultSchedule(rule())(tvm.IRModule({"main": func}))["main"]
-        except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError):
-            continue  # a rule may accept a function and then fail on it
-        if _is_bound(scheduled):
-            remark = Remark("schedules.auto", "dlight scheduled this function, without TMA or wgmma", why, _REMEDY)
-            return s_tir.Schedule(with_remarks(scheduled, [remark]))
-    raise ScheduleError(
-        f"The function cannot take the Hopper path, because {why}; and dlight cannot schedule it either. "
-        "Write each stage as one T.sblock under its own loops, or schedule it by hand with schedules.hopper."
-    )
-
-
-def _is_bound(func: tirx.PrimFunc) -> bool:
-    return any(loop.thread_binding is not None for loop in find(func.body, tirx.For))
+    try:
+        scheduled = by_dlight(func)
+    except Declined:
+        raise ScheduleError(
+            f"The function cannot take the Hopper path, because {why}; and dlight cannot schedule it either. "
+            "Write each stage as one T.sblock under its own loops, or schedule it by hand with schedules.hopper."
+        ) from None
+    remark = Remark("schedules.auto", "dlight scheduled this function, without TMA or wgmma", why, _REMEDY)
+    return s_tir.Schedule(with_remarks(scheduled, [remark]))

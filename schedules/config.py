@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tirlower.errors import ScheduleError
+from tirlower.hardware import MAX_EXTENT
 
 _FLAGS = ("persistent", "specialize", "repack", "swap", "ping_pong", "defer_stores", "promote")
 _EVICTIONS = ("normal", "first", "last")
@@ -134,6 +135,6 @@ def _checked(name: str, value: Any) -> Any:
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
     """`value` as an int that fits a 32-bit coordinate."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) < 2**31:
-        raise ScheduleError(f"{name}={value!r} must be a whole number from {least} to 2**31 - 1.")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= MAX_EXTENT:
+        raise ScheduleError(f"{name}={value!r} must be a whole number from {least} to 2**31 - 2**20.")
     return operator.index(value)

@@ -17,7 +17,7 @@ from tvm import ir, s_tir, tirx
 
 from tirlower import hardware
 from tirlower.errors import ScheduleError
-from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, sequence
+from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, requirement, sequence
 from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.schedules import planner, repack
 from tirlower.schedules.config import Config, ConfigLike, whole_number
@@ -91,7 +91,8 @@ def schedule_product(
         for most_rows, plan in reversed(plans[:-1]):
             body = tirx.IfThenElse(product.m <= most_rows, kernel(product, plan), body)
         if claims := distinct(claim for tensor in _moved(product) for claim in tma_condition(tensor) or []):
-            otherwise = kernel(product, _modest(plans[-1][1], config)) if any_stride else _refusal(_UNALIGNED)
+            refusal = requirement(tirx.const(False), _UNALIGNED)
+            otherwise = kernel(product, _modest(plans[-1][1], config)) if any_stride else refusal
             body = tirx.IfThenElse(tirx.all(*claims), body, otherwise)
         if constant(product.k) is None:
             no_terms = dataclasses.replace(product, k=as_expr(0))
@@ -133,11 +134,6 @@ def _recorded(sch: s_tir.Schedule) -> list[tuple[int | None, Problem, Config, Co
         )
         for most, fields, chosen, asked in json.loads(str(attrs[_PLANS]))
     ]
-
-
-def _refusal(message: str) -> tirx.Stmt:
-    # TVM's Python signature names the first two the other way round, but passes them on as they come.
-    return tirx.AssertStmt(tirx.const(False), ir.StringImm("ValueError"), [ir.StringImm(message)])
 
 
 def _modest(plan: planner.Plan, config: Config) -> planner.Plan:

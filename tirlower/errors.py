@@ -65,3 +65,8 @@ class DeviceError(TirlowerError):
 
 class FileError(TirlowerError):
     """An exported kernel or a dump cannot be read or written."""
+
+
+def message_of(error: Exception) -> str:
+    """Without the listing of the module that TVM appends to an error out of a pass."""
+    return str(error).partition("\n\nError in pass:")[0].strip()

@@ -11,6 +11,7 @@ MAX_REGISTERS_PER_THREAD = 255
 CACHE_LINE_BYTES = 128
 NAMED_BARRIERS = 16
 MAX_CLUSTER_CTAS = 8
+MAX_EXTENT = 2**31 - 2**20  # of a 32-bit axis, so that its coordinates still fit when it is rounded up to whole tiles
 
 MMA_ROWS = 64
 MMA_COLUMN_STEP = 8

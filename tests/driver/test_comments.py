@@ -8,7 +8,7 @@ from tvm_ffi import structural_map
 import tirlower
 from tests.driver import kernels
 from tirlower import schedules
-from tirlower.driver.comments import AUTHOR
+from tirlower.ir.syncs import SOURCE
 
 
 def renamed(func, names):
@@ -24,7 +24,7 @@ def test_each_sync_of_a_matmul_is_a_comment_in_its_cuda():
     kernel = tirlower.build(schedules.matmul(256, 256, 256))
     assert {"barrier", "proxy_fence", "store_wait", "channel_wait"} <= {sync.kind for sync in kernel.syncs}
     for sync in kernel.syncs:
-        assert sync.inserted_by != AUTHOR
+        assert sync.inserted_by != SOURCE
         assert f"// {sync.kind}: {sync.reason} [{sync.inserted_by}]\n" in kernel.source
     assert "tirlower_reason" not in kernel.source
 
@@ -39,7 +39,7 @@ def test_a_barrier_that_the_user_wrote_is_listed_too():
             Y[tx] = tile[127 - tx]
 
     kernel = tirlower.build(by_hand)
-    assert [(sync.kind, sync.inserted_by) for sync in kernel.syncs] == [("barrier", AUTHOR)]
+    assert [(sync.kind, sync.inserted_by) for sync in kernel.syncs] == [("barrier", SOURCE)]
     assert kernel.source.count("__syncthreads();") == 1
 
 

@@ -4,7 +4,7 @@ import tvm
 import tirlower
 from tests.cases.hazards import abc_reuse_dyn
 from tests.passes.memory_helpers import kernels, merge
-from tirlower.ir.arena import SharedBuffer, SharedMemory, placements, shared_memory
+from tirlower.ir.arena import SharedBuffer, SharedMemory, shared_memory, storages
 
 
 def test_views_and_record_agree_and_survive_both_kinds_of_dump():
@@ -14,7 +14,7 @@ def test_views_and_record_agree_and_survive_both_kinds_of_dump():
     for copy in (mod, tvm.ir.load_json(tvm.ir.save_json(mod)), tvm.script.from_source(mod.script())):
         (kernel,) = kernels(copy)
         assert shared_memory(kernel) == memory
-        offsets = {buffer.name.replace(".", "_"): offset for buffer, offset in placements(kernel).items()}
+        offsets = {buffer.name.replace(".", "_"): offset for buffer, (_, offset) in storages(kernel.body).items()}
         assert offsets == {"arena": 0} | {buffer.name.replace(".", "_"): buffer.offset for buffer in memory.buffers}
     assert shared_memory(*kernels(tirlower.lower(abc_reuse_dyn.make()))) == memory
 

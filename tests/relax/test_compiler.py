@@ -73,6 +73,15 @@ def test_a_single_row_goes_to_dlights_gemv(rows, dtype, hopper_kernels):
     assert (len(model.kernels), len(on_tensor_cores(model))) == (1, hopper_kernels)
 
 
+def test_a_long_thin_product_splits_k_and_links():
+    model = tirlower.relax.build(function_of(relax.op.linear, [(4, 4096), (16, 4096)], "float16"), strict=True)
+    (kernel,) = model.kernels.values()
+    assert len(kernel.arenas) == 2
+    x, w = (np.random.default_rng(rows).integers(-1, 2, (rows, 4096)).astype("float16") for rows in (4, 16))
+    np.testing.assert_array_equal(model.simulate(x, w), x.astype("float32") @ w.astype("float32").T)
+    assert len(model.linked().attrs["external_mods"]) == 1
+
+
 def test_a_product_that_misses_the_tensor_cores_is_not_silent():
     with pytest.raises(tirlower.StrictError, match=r"fused_matmul_relu: schedules\.auto: dlight .* float32"):
         tirlower.relax.build(linear(8, "float32"), strict=True)

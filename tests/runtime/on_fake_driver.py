@@ -116,10 +116,12 @@ def test_a_wrong_tensor_is_named_and_nothing_is_launched(scale, y, cause):
     assert LOG.value == b""
 
 
-def test_a_size_is_not_cut_down_to_32_bits(scale):
-    x = on_gpu((2**32 + 5, 128))
+@pytest.mark.parametrize("rows", [2**32 + 5, 2**31 - 2**20 + 1])
+def test_a_size_must_fit_32_bits_even_when_it_is_rounded_up(scale, rows):
+    x, largest = on_gpu((rows, 128)), on_gpu((2**31 - 2**20, 128))
     with pytest.raises(tirlower.ArgumentError, match="rows does not fit 32 bits"):
         driver_calls(scale, x, 1.5, x)
+    assert grid(scale, largest, 1.5, largest) == 2**31 - 2**20
 
 
 def test_tma_takes_16_byte_alignment_and_no_less():
@@ -220,6 +222,27 @@ def test_exports_make_the_same_driver_calls_as_the_kernel(func, arguments, logge
             calls.append(driver_calls(function, *arguments, logged=logged))
     assert calls[0]
     assert calls[0] == calls[1] == calls[2]
+
+
+@pytest.mark.parametrize(("k", "config", "copies"), [(512, "split_k=2", 1), (100, "repack split_k=1", 2)])
+@pytest.mark.filterwarnings("ignore:.*scratch memory")
+def test_a_product_with_scratch_takes_every_route(k, config, copies, tmp_path):
+    kernel = tirlower.build(schedules.matmul(None, 64, k, "float16", config=f"tile=64x64x64 {config}"))
+    kernel.export(tmp_path / "exported")
+    tensors = [on_gpu(shape, "float16") for shape in [(70, k), (64, k), (70, 64)]]
+    routes = (kernel, tirlower.load(tmp_path / "exported"), as_library(kernel, tmp_path).main, kernel.module["main"])
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 77):
+        ours, loaded, library, portable = (driver_calls(route, *tensors) for route in routes)
+
+    def only(word, calls):
+        return [call for call in calls if call.startswith(word)]
+
+    assert ours == loaded == library
+    assert len(only("allocate", ours)) == len(only("free", ours)) == copies
+    assert all("stream=77" in call for call in ours if not call.startswith("map"))
+    assert ours[-1].startswith("free")
+    assert len(only("launch", ours)) == copies + 1
+    assert only("launch", portable) == only("launch", ours)
 
 
 def test_a_library_takes_an_sm_count_and_checks_its_arguments(tmp_path):

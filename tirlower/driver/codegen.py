@@ -11,9 +11,8 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
 from tirlower.driver.comments import mark_reasons, markers_to_comments
-from tirlower.driver.lowering import message_of
 from tirlower.driver.source import without_marks
-from tirlower.errors import CompileError, TirlowerError
+from tirlower.errors import CompileError, TirlowerError, message_of
 from tirlower.ir.annotations import TILED
 from tirlower.ir.launches import LAUNCH_PARAMS, is_kernel, launched_kernel
 from tirlower.ir.nodes import find

@@ -12,7 +12,6 @@ from tirlower.ir import syncs
 from tirlower.ir.nodes import callee, map_bodies, sequence
 from tirlower.ir.syncs import Sync
 
-AUTHOR = "source"  # the user, or one of TVM's passes
 _MARKER = "tirlower_reason_"
 _KINDS = {
     syncs.BARRIER: r"tvm_storage_sync|cuda\.(cta|warp|warpgroup|cluster|grid)_sync|cuda\.syncthreads_.*"
@@ -23,8 +22,8 @@ _KINDS = {
     syncs.CHANNEL_WAIT: r"cuda\.mbarrier_wait.*",
     syncs.MMA_FENCE: r"ptx\.wgmma_fence",
     syncs.MMA_WAIT: r"ptx\.wgmma_wait_group",
-    "copy_wait": r"ptx(_legacy)?\.(cp_async_)?wait_(group|all)",
-    "memory_fence": r"ptx\.fence|cuda\.thread_fence",
+    syncs.COPY_WAIT: r"ptx(_legacy)?\.(cp_async_)?wait_(group|all)",
+    syncs.MEMORY_FENCE: r"ptx\.fence|cuda\.thread_fence",
 }
 
 
@@ -70,5 +69,5 @@ def _explain_the_rest(stmt: tirx.Stmt) -> tirx.Stmt:
         name = (callee(stmt.value) or "").removeprefix("tirx.")
         for kind, pattern in _KINDS.items():
             if re.fullmatch(pattern, name):
-                return Sync(kind, f"{name}, kept where it was written", AUTHOR).around(stmt)
+                return Sync(kind, f"{name}, kept where it was written", syncs.SOURCE).around(stmt)
     return map_bodies(stmt, _explain_the_rest)

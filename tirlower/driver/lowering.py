@@ -18,7 +18,7 @@ from tirlower.driver.dumps import DumpFolder
 from tirlower.driver.pipeline import Pipeline
 from tirlower.driver.source import config_text, last_pass, recorded_config, without_marks
 from tirlower.driver.trace import INPUT, Step, Trace, matching
-from tirlower.errors import FileError, PassError, TirlowerError
+from tirlower.errors import FileError, PassError, TirlowerError, message_of
 
 DUMP_DIR_VARIABLE = "TIRLOWER_DUMP_DIR"
 DUMP_PASSES_VARIABLE = "TIRLOWER_DUMP_PASSES"
@@ -126,11 +126,6 @@ class Lowering:
         except (OSError, FileError) as error:
             return f"\nIts input could not be saved: {error}"
         return f"\nIts input is in {file}, and as text in {file.with_suffix('.py').name}."
-
-
-def message_of(error: Exception) -> str:
-    """Without the listing of the module that TVM appends to an error out of a pass."""
-    return str(error).partition("\n\nError in pass:")[0].strip()
 
 
 def bind_target(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -104,14 +104,6 @@ def storages(root: tirx.Stmt) -> dict[tirx.Buffer, tuple[tirx.Buffer, int | None
     return found
 
 
-def placements(kernel: tirx.PrimFunc) -> dict[tirx.Buffer, int]:
-    """The byte offset of every shared buffer of a merged kernel, views of views included, and 0 for the arena.
-
-    A view whose start varies is left out: it may be anywhere in its allocation.
-    """
-    return {buffer: offset for buffer, (_, offset) in storages(kernel.body).items() if offset is not None}
-
-
 def _origin(pointer: ir.Expr) -> tuple[tirx.Buffer | None, int | None]:
     """The buffer that a pointer leads into, and how many bytes in."""
     match callee(pointer):

@@ -14,3 +14,10 @@ def is_kernel(func: object) -> bool:
 def launched_kernel(call: ir.Call) -> str | None:
     """The name of the kernel that a host's call launches, if it launches one."""
     return str(call.args[0].value) if callee(call) == "tirx.call_ffi_kernel" else None
+
+
+def binds_threads(stmt: tirx.Stmt) -> bool:
+    """Whether the statement is a loop that is bound to a thread axis, or what such a loop is lowered to."""
+    if isinstance(stmt, tirx.For):
+        return stmt.thread_binding is not None
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"

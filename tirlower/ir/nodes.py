@@ -107,3 +107,9 @@ def is_shared(buffer: tirx.Buffer) -> bool:
 def pointee(pointer: ir.Expr) -> ir.TensorLoad:
     """The element `buffer[index]` in `address_of(buffer[index])`."""
     return pointer.args[0]
+
+
+def requirement(condition: ir.Expr, message: str) -> tirx.Stmt:
+    """A check on the host, which refuses the call with a ValueError."""
+    # TVM's Python signature names the first two the other way round, but passes them on as they come.
+    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])

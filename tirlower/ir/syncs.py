@@ -11,11 +11,15 @@ from tirlower.ir.nodes import find
 BARRIER = "barrier"
 PROXY_FENCE = "proxy_fence"
 STORE_WAIT = "store_wait"
+COPY_WAIT = "copy_wait"  # for cp.async
 CHANNEL_WAIT = "channel_wait"
 MMA_FENCE = "mma_fence"
 MMA_WAIT = "mma_wait"
 TURN = "turn"  # orders work for speed, and protects no memory
 INIT_FENCE = "init_fence"
+MEMORY_FENCE = "memory_fence"
+
+SOURCE = "source"  # the `inserted_by` of what the user, or one of TVM's passes, wrote
 
 
 @dataclass(frozen=True)

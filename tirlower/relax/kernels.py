@@ -8,20 +8,15 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 from tvm.ir.transform import PassContext
-from tvm.s_tir import dlight
 
 from tirlower import schedules
 from tirlower.driver.build import build
 from tirlower.driver.kernel import Kernel
-from tirlower.driver.lowering import message_of
 from tirlower.driver.pipeline import Pipeline
-from tirlower.driver.target import parse_target
 from tirlower.errors import ScheduleError, TirlowerError, TirlowerWarning
 from tirlower.ir.nodes import constant, find, variables
-
-# Those of TVM's own CUDA pipeline.
-_DLIGHT_RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
-_STATIC_SHARED_BYTES = 48 * 1024
+from tirlower.schedules.dataflow import Declined
+from tirlower.schedules.dlight_rules import by_dlight, is_bound
 
 
 @dataclass(frozen=True)
@@ -54,26 +49,16 @@ class Builder:
             return self.build(name, func)
 
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
-        if _is_scheduled(func):
+        if func.attrs.get("tirx.is_scheduled") or is_bound(func):
             return func
         if any(map(_is_matrix_product, find(func.body, s_tir.SBlock))):
             return schedules.auto(func, expected_m=self.expected_m).mod["main"]
-        return self._by_dlight(func)
-
-    def _by_dlight(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
-        # Without the limit, dlight assumes the same one, and logs a warning each time.
-        target = parse_target({"max_shared_memory_per_block": _STATIC_SHARED_BYTES, **json.loads(self.target)})
-        failure = "no rule applies"
-        for name in _DLIGHT_RULES:
-            try:
-                with target:
-                    sch = getattr(dlight.gpu, name)().apply(func, target, False)
-            except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError) as error:
-                failure = f"its rule {name} says: {message_of(error)}"  # a rule may accept a function, and then fail
-            else:
-                if sch is not None:
-                    return sch.mod["main"]
-        raise ScheduleError(f"dlight cannot schedule the function; {failure}. Bind its loops to threads yourself.")
+        try:
+            return by_dlight(func, **json.loads(self.target))
+        except Declined as why:
+            raise ScheduleError(
+                f"dlight cannot schedule the function; {why}. Bind its loops to threads yourself."
+            ) from None
 
 
 def current_context() -> dict[str, Any]:
@@ -85,14 +70,6 @@ def current_context() -> dict[str, Any]:
         "disabled_pass": list(map(str, context.disabled_pass)),
         "config": {str(key): value for key, value in context.config.items()},
     }
-
-
-def _is_scheduled(func: tirx.PrimFunc) -> bool:
-    return (
-        bool(func.attrs.get("tirx.is_scheduled"))
-        or any(loop.thread_binding is not None for loop in find(func.body, tirx.For))
-        or any(attribute.attr_key == "thread_extent" for attribute in find(func.body, tirx.AttrStmt))
-    )
 
 
 def _is_matrix_product(block: s_tir.SBlock) -> bool:

@@ -15,8 +15,7 @@ import tvm_ffi
 from tvm import relax
 
 from tirlower.driver.kernel import Kernel
-from tirlower.driver.lowering import message_of
-from tirlower.errors import ArgumentError, TirlowerError
+from tirlower.errors import ArgumentError, TirlowerError, message_of
 
 
 @dataclass(frozen=True, eq=False)
