@@ -56,7 +56,7 @@ def front_passes() -> list[LoweringPass]:
     blocks = s_tir.transform
     return [
         _entry(blocks.CanonicalizeLoop),
-        _entry(blocks.LowerCrossThreadReduction),
+        StockPass("LowerCrossThreadReduction", lambda: stock_guards.lower_reductions),
         _entry(blocks.LowerInitBlock),
         StockPass("PlanAndUpdateBufferAllocationLocation", lambda: stock_guards.place_allocations),
         _entry(blocks.ConvertBlocksToOpaque),

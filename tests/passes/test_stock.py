@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import ir, tirx
+from tvm import ir, s_tir, te, tirx
 from tvm.script import tirx as T
 
 import tirlower
 from tests.cases.hazards import abc_reuse_static, cp_async_pipeline_static
+from tests.passes import sync_helpers
 from tests.passes.memory_helpers import flatten, kernels, run
 from tirlower.ir.annotations import TILED
 from tirlower.ir.nodes import callee, find, is_shared
@@ -59,6 +60,74 @@ def test_a_handwritten_loop_carries_a_shared_buffer_that_is_declared_outside_it(
     x = np.arange(192, dtype="float32").reshape(3, 64)
     simulate(tirlower.lower(main), x, y := np.zeros_like(x))
     np.testing.assert_array_equal(y, (x + x[0])[:, ::-1])
+
+
+@pytest.mark.parametrize("scope", ["shared", "local"])
+def test_a_loop_under_launched_threads_carries_a_buffer(scope):
+    _, x, y = sync_helpers.run(f"""
+        R = T.sblock_alloc_buffer((4, 128), "int32", scope="{scope}")
+        for k in range(3):
+            if k == 0:
+                R[k, t] = X[bx, t]
+            R[k + 1, t] = R[k, t] + 1
+            Y[bx, t] = R[k + 1, t]
+    """)
+    np.testing.assert_array_equal(y, x + 3)
+
+
+def test_a_loop_on_the_host_carries_a_global_buffer():
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((32,), "int32")):
+        R = T.sblock_alloc_buffer((4, 32), "int32")
+        for k in range(3):
+            for tx in T.thread_binding(32, thread="threadIdx.x"):
+                R[k + 1, tx] = T.if_then_else(k == 0, X[tx], R[k, tx]) + 1
+                X[tx] = R[k + 1, tx]
+
+    simulate(tirlower.lower(main), x := np.arange(32, dtype="int32"))
+    np.testing.assert_array_equal(x, np.arange(32) + 3)
+
+
+@pytest.mark.parametrize("scope", ["shared", "local"])
+@pytest.mark.parametrize(
+    "access",
+    ["{0}R[acc[0], t]{1}", "at: T.let[T.int32] = acc[0]\n{0}R[at, t]{1}", "for i in range(acc[0], 2): {0}R[i, t]{1}"],
+    ids=["index", "let", "loop bound"],
+)
+def test_a_buffer_indexed_through_a_variable_that_changes_keeps_its_size(scope, access):
+    steps = [(0, "", " = X[bx, t]"), (1, "", " = 7"), (0, "Y[bx, t] = T.max(Y[bx, t], ", ")")]
+    body = [
+        f"acc[0] = {value}\n" + access.format(*words).replace("at", f"at{n}") for n, (value, *words) in enumerate(steps)
+    ]
+    _, x, y = sync_helpers.run("\n".join([f'R = T.alloc_buffer((2, 128), "int32", scope="{scope}")', *body]))
+    np.testing.assert_array_equal(y, np.maximum(x, 7) if "range" in access else x)
+
+
+@pytest.mark.parametrize("columns", [32, 40], ids=["the guard of the rows alone", "and of the columns"])
+def test_a_cross_thread_reduction_stores_no_row_past_the_end(columns):
+    X, k = te.placeholder((10, columns), "int32"), te.reduce_axis((0, columns))
+    sch = s_tir.Schedule(te.create_prim_func([X, te.compute((10,), lambda i: te.sum(X[i, k], k), "total")]))
+    rows, terms = sch.get_loops(sch.get_sblock("total"))
+    for loop, axis in zip(sch.split(rows, [None, 4]), ["blockIdx.x", "threadIdx.y"]):
+        sch.bind(loop, axis)
+    sch.bind(sch.split(terms, [None, 32])[1], "threadIdx.x")
+    x = np.arange(10 * columns, dtype="int32").reshape(10, columns)
+    simulate(tirlower.lower(sch), x, total := np.zeros(10, "int32"))
+    np.testing.assert_array_equal(total, x.sum(1))
+
+
+def test_a_reduction_that_cannot_be_an_all_reduce_is_refused():
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((32,), "int32"), Y: T.Buffer((1,), "int32")):
+        for tx in T.thread_binding(32, thread="threadIdx.x"):
+            with T.sblock("total"):
+                k = T.axis.reduce(32, tx * tx % 32)
+                with T.init():
+                    Y[0] = 0
+                Y[0] += X[k]
+
+    with pytest.raises(tirlower.ScheduleError, match=r"total reduces along threadIdx\.x"):
+        tirlower.lower(main)
 
 
 @pytest.mark.parametrize("tiled", [False, True])
