@@ -122,6 +122,8 @@ def candidates(sch: s_tir.Schedule) -> list[planner.Plan]:
 
 
 def _recorded(sch: s_tir.Schedule) -> list[tuple[int | None, Problem, Config, Config]]:
+    if not isinstance(sch, s_tir.Schedule):
+        raise ScheduleError(f"Plans are read from a Schedule, not a {type(sch).__name__}. Pass what matmul returned.")
     attrs = sch.mod["main"].attrs
     if _PLANS not in attrs:
         raise ScheduleError("The planner did not make this schedule. Use matmul, grouped_gemm or auto on a product.")

@@ -73,7 +73,13 @@ def bind_tiles(sch: s_tir.Schedule, *loops: Loop) -> None:
     if not 1 <= len(loops) <= 3:
         raise ScheduleError(f"A grid has one to three axes, not {len(loops)}. Fuse the outer loops first.")
     for loop, axis in zip(reversed(loops), "xyz", strict=False):
-        sch.bind(loop, f"blockIdx.{axis}")
+        name = _name(sch, loop)
+        try:
+            sch.bind(loop, f"blockIdx.{axis}")
+        except s_tir.ScheduleError as error:
+            raise ScheduleError(
+                f"Loop {name} cannot be shared among CTAs. Bind only loops whose trips are independent."
+            ) from error
 
 
 def copy(sch: s_tir.Schedule, block: Block, *, rank: int = 2, evict: str = "normal") -> None:
@@ -100,7 +106,7 @@ def elementwise(sch: s_tir.Schedule, block: Block, *, rank: int = 2) -> None:
 
 def pipeline(sch: s_tir.Schedule, loop: Loop, stages: int) -> None:
     """Give each shared tile inside a serial loop `stages` slots, so that copies overlap other trips."""
-    if sch.get(loop).kind != tirx.ForKind.SERIAL:
+    if _loop(sch, loop).kind != tirx.ForKind.SERIAL:
         raise ScheduleError(f"Loop {_name(sch, loop)} is not serial. Pipeline the loop over K tiles.")
     _set(sch, loop, annotations.STAGES, whole_number(stages, "stages", least=1))
 
@@ -131,7 +137,7 @@ def defer_stores(sch: s_tir.Schedule, loop: Loop) -> None:
 
 
 def _request(sch: s_tir.Schedule, loop: Loop, key: str, name: str, value: int, allowed: range) -> None:
-    binding = sch.get(loop).thread_binding
+    binding = _loop(sch, loop).thread_binding
     if binding is None or not binding.thread_tag.startswith("blockIdx"):
         raise ScheduleError(f"Loop {_name(sch, loop)} is not bound to blockIdx. Call bind_tiles on it first.")
     if value not in allowed:
@@ -174,5 +180,11 @@ def _block(sch: s_tir.Schedule, block: Block) -> Block:
         raise ScheduleError(f"The schedule has no single block named {block!r}. See sch.mod.show().") from None
 
 
+def _loop(sch: s_tir.Schedule, loop: Loop) -> tirx.For:
+    if not isinstance(loop, s_tir.schedule.LoopRV):
+        raise ScheduleError(f"A loop is needed here, not a {type(loop).__name__}. Take one from sch.get_loops(block).")
+    return sch.get(loop)
+
+
 def _name(sch: s_tir.Schedule, loop: Loop) -> str:
-    return str(sch.get(loop).loop_var.name)
+    return str(_loop(sch, loop).loop_var.name)

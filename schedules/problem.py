@@ -147,6 +147,8 @@ def _form_objection(problem: Problem, choice: Choice) -> str | None:
         return "swap does not go with groups, block scales or a full-tile input"
     if choice.split_k > 1 and (problem.grouped or not problem.static_depth):
         return "split_k needs a K that is known and not zero, and no groups"
+    if choice.split_k > hardware.SM_COUNT:
+        return f"split_k={choice.split_k} must be at most {hardware.SM_COUNT}, the number of SMs"
     if problem.block_scaled and ceil_div(problem.k, choice.tile_k) % choice.split_k:
         return f"with block scales, split_k={choice.split_k} must divide the number of K tiles"
     return None

@@ -124,6 +124,15 @@ def test_a_size_must_fit_32_bits_even_when_it_is_rounded_up(scale, rows):
     assert grid(scale, largest, 1.5, largest) == 2**31 - 2**20
 
 
+def test_a_grid_that_is_too_tall_is_named():
+    kernel = tirlower.build(
+        schedules.matmul(None, 128, 64, "float16", config="tile=64x64x64 persistent=no band_axis=n")
+    )
+    a, b, c = (on_gpu(shape, "float16") for shape in [(2**22, 64), (128, 64), (2**22, 128)])
+    with pytest.raises(tirlower.ArgumentError, match=r"65536.* at most 65535 .* persistent"):
+        kernel(a, b, c)
+
+
 def test_tma_takes_16_byte_alignment_and_no_less():
     kernel, done = tirlower.build(kernels.prefetch_map()), on_gpu((1,), "int32", address=0x2004)
     encode, launch = driver_calls(kernel, on_gpu((24, 64), "float16", address=0x1010), done, logged=3)

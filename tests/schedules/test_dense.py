@@ -50,6 +50,8 @@ def test_other_spellings_give_the_same_schedule():
         ({"N": 2.5}, "N=2.5"),
         ({"K": None}, "K=None"),
         ({"K": 2**31}, "2\\*\\*31"),
+        ({"M": 2**31 - 1}, "2\\*\\*20"),
+        ({"config": "split_k=100000"}, "at most 132"),
         ({"dtype": "float32"}, "bfloat16, float16"),
         ({"out_dtype": "int8"}, "out_dtype"),
         ({"layout": "NX"}, "NN, NT, TN, TT"),

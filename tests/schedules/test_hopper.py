@@ -66,6 +66,8 @@ def test_a_later_request_replaces_an_earlier_one():
         (lambda sch, m, n: hopper.persist(sch, n), "not bound to blockIdx"),
         (lambda sch, m, n: hopper.cluster(sch, m, 16), "from 1 to 8"),
         (lambda sch, m, n: hopper.pipeline(sch, m, 2), "not serial"),
+        (lambda sch, m, n: hopper.pipeline(sch, sch.get_sblock("acc"), 2), "A loop is needed"),
+        (lambda sch, m, n: hopper.bind_tiles(sch, sch.get_loops("acc")[-1]), "cannot be shared among CTAs"),
     ],
 )
 def test_misuse_names_its_cause(misuse, cause):

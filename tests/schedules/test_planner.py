@@ -103,3 +103,8 @@ def test_declined_requests_leave_remarks():
     (remark,) = remarks_of(schedules.grouped_gemm(4, 512, 512, config="cluster_m=2").mod["main"])
     assert "different groups" in remark.why
     assert not remarks_of(schedules.matmul(512, 512, 512, config="tile=128x256x64 stages=4").mod["main"])
+
+
+def test_plans_are_not_read_from_anything_but_a_schedule():
+    with pytest.raises(ScheduleError, match="not a IRModule"):
+        schedules.plans(schedules.matmul(64, 64, 64).mod)

@@ -32,6 +32,8 @@ _PRELUDE = """
 struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; };
 typedef CUtensorMap_st CUtensorMap;
 #define INFINITY __int_as_float(0x7f800000)
+#undef __NV_SILENCE_DEPRECATION_BEGIN
+#undef __NV_SILENCE_DEPRECATION_END
 #define __NV_SILENCE_DEPRECATION_BEGIN
 #define __NV_SILENCE_DEPRECATION_END
 """

@@ -35,7 +35,7 @@ def build(
 ) -> Model:
     """Fuse a Relax module, and build a kernel for each of its functions. It needs no GPU.
 
-    expected_m      The usual value of a matmul's symbolic number of rows. Each then has one tiling, not up to four.
+    expected_m      The usual value of a matmul's symbolic number of rows. Each then has one tiling, not up to five.
     executor        Builds the kernels, each as one task. A ProcessPoolExecutor builds them in parallel.
     dump_dir        Gets a folder for each kernel.
     nvrtc_options   By default fast math is on, as it is in TVM's own pipeline.

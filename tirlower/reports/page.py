@@ -18,6 +18,7 @@ from pygments.lexers import CudaLexer, PythonLexer
 
 from tirlower import hardware
 from tirlower.driver.files import replacing
+from tirlower.errors import TirlowerError
 from tirlower.reports.explanation import Explanation, KernelExplanation
 from tirlower.reports.memory_map import memory_map
 from tirlower.reports.timeline import Event
@@ -36,6 +37,8 @@ def write_report(explanation: Explanation, path: str | os.PathLike[str], title: 
 
 def render(explanation: Explanation, title: str = "Lowering") -> str:
     """The page: passes, shared memory, timelines, each synchronisation's reason, and requests against results."""
+    if not isinstance(explanation, Explanation):
+        raise TirlowerError(f"Cannot report on a {type(explanation).__name__}. Pass reports.explain(schedule).")
     script = _asset("report.js")
     return _template().render(
         title=title,

@@ -1,5 +1,6 @@
 """Call a compiled program with as little Python as possible on the way."""
 
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,6 +13,8 @@ from tirlower.runtime import scratch  # noqa: F401 (host code calls its function
 from tirlower.runtime.arguments import check_arguments, check_sm_count
 from tirlower.runtime.device import LIMITS, why_no_gpu
 from tirlower.runtime.program import Program
+
+_MAX_GRID_YZ = 65_535
 
 
 class Launcher:
@@ -74,6 +77,11 @@ class Launcher:
         message = str(error).partition("// func_name=")[0].strip()  # TVM appends the whole CUDA source
         if "NO_BINARY_FOR_GPU" in message:
             return DeviceError("This GPU cannot run the kernel, which is built for Hopper. Use an H100 or an H200.")
+        if (grid := re.search(r"grid=\(\d+,(\d+),(\d+)\)", message)) and max(map(int, grid.groups())) > _MAX_GRID_YZ:
+            return ArgumentError(
+                f"These sizes need the {grid[0]}, and CUDA allows at most {_MAX_GRID_YZ} blocks along y and z. Use a "
+                "persistent kernel, or bind the longest loop to blockIdx.x."
+            )
         if "tensor map" in message or "global_strides" in message or "globalStrides" in message:
             return ArgumentError(
                 f"TMA cannot read a tensor with these strides: each must be a multiple of 16 bytes. Pad the rows, or "

@@ -37,6 +37,8 @@ def simulate(
     for name, value in (("sm_count", sm_count), ("max_steps", max_steps)):
         if not isinstance(value, int | np.integer) or value < 1:
             raise SimulationError(f"{name} must be a positive integer, not {value!r}.")
+    if progress and not callable(progress):
+        raise SimulationError(f"progress must be a function of (kernel, finished, blocks), not {progress!r}.")
     settings = Settings(int(sm_count), max_steps, progress or _printer(), host_functions or {}, find_kernels(mod))
     with np.errstate(all="ignore"):  # Inactive lanes compute on garbage.
         run_host(mod, entry, args, settings)
