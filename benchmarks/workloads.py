@@ -149,10 +149,12 @@ class Grouped:
     dtype: str = FP8
     mode: str = "contiguous"
     routing: str = "even"  # or "skewed", or "padded": the buffer is ten times the size that is used
+    row_major_scales: bool = False
 
     def __str__(self) -> str:
         routing = "" if self.routing == "even" else f" {self.routing}"
-        return f"{self.groups} x {self.rows}x{self.n}x{self.k} {self.mode} {self.dtype}{routing}"
+        scales = " row-major scales" if self.row_major_scales else ""
+        return f"{self.groups} x {self.rows}x{self.n}x{self.k} {self.mode} {self.dtype}{routing}{scales}"
 
     @property
     def flops(self) -> int:
@@ -198,7 +200,7 @@ class Grouped:
                 schedules.dequantize(a[span], a_scales[span]) @ schedules.dequantize(b[group], b_scales[group]).T
                 for group, span in enumerate(spans)
             ]
-            left, right = (a, _rows_first(a_scales)), (b, b_scales)
+            left, right = (a, a_scales if self.row_major_scales else _rows_first(a_scales)), (b, b_scales)
             operands = [*left, *right]
         else:
             want = [a[span].float() @ b[group].float().T for group, span in enumerate(spans)]

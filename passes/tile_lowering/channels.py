@@ -40,6 +40,7 @@ _ELEMENTS_FOR_ONE_WARP = 512
 class Releaser(enum.Enum):
     WARPGROUP = "only wgmma read the slot, and its wait speaks for the whole warpgroup"
     WARP = "threads touched the slot, so each warp speaks for itself"
+    THREAD = "threads also filled the slot, and compute-sanitizer follows that only if each reader arrives itself"
     STORE_ISSUER = "a TMA store read the slot last, behind a barrier that every thread's access came before"
 
 
@@ -67,6 +68,8 @@ class Release:
         return peer
 
     def arrivals(self, compute: Threads) -> int:
+        if self.by is Releaser.THREAD:
+            return compute.warps * (WARP_THREADS + (self.peers if self.axes else 0))
         return self.peers * (compute.warps if self.by is Releaser.WARP else compute.warpgroups)
 
 
@@ -82,8 +85,16 @@ def plan_releases(body: tirx.Stmt) -> dict[tirx.Buffer, Release]:
         by = _releaser([step for step in steps if loaded_tile(step) is None])
         if not _is_always_used(tiles, body):
             by = Releaser.WARP  # with no use to hold the warps together, one of them could be lapped at its wait
+        if _is_passed_between_threads(steps):
+            by = Releaser.THREAD
         plans[pointee(release.empty).source] = Release(by, (widest,) if axes and is_whole_cluster else tuple(axes))
     return plans
+
+
+def _is_passed_between_threads(steps: list[tirx.Stmt]) -> bool:
+    nests = [step for step in steps if Nest.match(step)]
+    filled = {tile for nest in nests if (tile := loaded_tile(nest)) is not None}
+    return any(variables(nest) & filled for nest in nests if loaded_tile(nest) is None)
 
 
 def _is_always_used(tiles: set[tirx.Buffer], body: tirx.Stmt) -> bool:
@@ -128,7 +139,11 @@ def lower_release(release: SlotRelease, plan: Release, threads: Threads, rank: i
     names = ", ".join(pointee(tile).source.name for tile in release.tiles) or "the turn"
     earlier, later = f"every lane's use of {names}", f"release of {names}"
     gather = Sync(BARRIER, f"{later} after {earlier}", _ORIGIN, earlier, later).around(ops.WarpBarrier().stmt())
-    return sequence([gather, when(threads.lane < plan.peers, to(threads.lane))])
+    by_warp = sequence([gather, when(threads.lane < plan.peers, to(threads.lane))])
+    if plan.by is Releaser.WARP:
+        return by_warp
+    by_thread = ops.ChannelRelease(release.empty, int32(-1), release.tiles).stmt()
+    return sequence([by_thread, by_warp]) if plan.axes else by_thread  # remote arrivals are too dear for every thread
 
 
 def needs_many_threads(root: tirx.Stmt) -> bool:

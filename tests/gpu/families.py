@@ -18,6 +18,7 @@ FAMILIES = {
     "ping-pong": (Fused(1100, 1288, 328, "bias + GELU"), "tile=128x192 cluster=2x1 ping_pong"),
     "dense FP8": (Dense(1100, 1280, 896, FP8), "tile=128x256 cluster=1x1 persistent"),
     "contiguous FP8": (Grouped(5, 200, 768, 896, routing="skewed"), "tile=128x256 cluster=1x2"),
+    "row-major scales": (Grouped(5, 200, 768, 896, row_major_scales=True), "tile=128x256 cluster=1x2"),
     "masked FP8": (Grouped(5, 200, 768, 896, mode="masked", routing="skewed"), "tile=128x256 cluster=1x1"),
     "offsets FP8": (Grouped(5, 200, 768, 896, mode="offsets", routing="skewed"), "tile=128x128 cluster=1x1"),
     "offsets bf16": (Grouped(5, 200, 768, 328, "bfloat16", "offsets", "skewed"), "tile=128x256 cluster=1x1"),

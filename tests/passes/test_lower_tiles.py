@@ -9,7 +9,7 @@ from tests.passes.tile_helpers import assert_keeps_its_meaning, lowered, remarks
 from tirlower import hardware, schedules
 from tirlower.errors import ScheduleError, StrictError
 from tirlower.ir import ops
-from tirlower.ir.nodes import find
+from tirlower.ir.nodes import find, pointee
 from tirlower.ir.operation import Operation
 
 
@@ -63,6 +63,13 @@ def test_met_requests_leave_no_remark():
 def test_each_warp_releases_a_slot_unless_a_wgmma_speaks_for_its_warpgroup(name, arrivals):
     _, empty = operations(ops.ChannelInit, schedule(p.RIGHT[name], specialize=1))
     assert empty.arrivals == arrivals
+
+
+@pytest.mark.parametrize(("cluster", "arrivals"), [("1x1", 256), ("1x2", 256 + 2 * 8)])
+def test_every_thread_releases_a_slot_that_threads_fill_and_read(cluster, arrivals):
+    sch = schedules.grouped_gemm(2, 512, 256, mode="offsets", config=f"tile=128x128 cluster={cluster}")
+    counts = {pointee(init.barrier).source.name: init.arrivals for init in operations(ops.ChannelInit, sch)}
+    assert counts["A_shared_empty"] == arrivals  # A's scales share its slots
 
 
 def test_a_slot_whose_use_may_be_skipped_laps_no_warp():
