@@ -52,6 +52,7 @@ FAMILIES: dict[str, list[Workload]] = {
     ],
     "Dense block-scaled FP8": [Dense(4096, 4096, 4096, FP8), Dense(4096, 7168, 16384, FP8)],
     "Grouped contiguous FP8": [*CONTIGUOUS_FP8],
+    "Grouped contiguous FP8, row-major scales": [Grouped(*shape, row_major_scales=True) for shape in _CONTIGUOUS],
     "Grouped masked FP8": [
         Grouped(groups, rows, n, k, mode="masked")
         for groups, rows in ((1, 1024), (2, 512), (4, 256))

@@ -9,6 +9,7 @@ from benchmarks.runner import OURS, Result, Variant
 from benchmarks.workloads import FP8, Workload
 
 _PEAK_TFLOPS = {False: 989, True: 1979}  # an H100 SXM's datasheet, by whether the operands are FP8
+_PLOT_LIMIT = 1.7  # larger gains are written in the margin, so that small losses stay visible
 
 Results = dict[str, Result]
 
@@ -124,18 +125,22 @@ def plot(results: Results, path: Path) -> None:
     """One dot a shape, and a bar at each family's geometric mean."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4), layout="constrained")
     axes = figure.subplots()
     for row, workloads in enumerate(suites.FAMILIES.values()):
         if ratios := [speedup(result) for _, result in _measured(results, workloads)]:
-            axes.scatter(
-                ratios, [row] * len(ratios), c=["#1b7f5c" if r >= 1 else "#c2452d" for r in ratios], s=22, zorder=2
-            )
+            shown = [ratio for ratio in ratios if ratio <= _PLOT_LIMIT]
+            colours = ["#1b7f5c" if ratio >= 1 else "#c2452d" for ratio in shown]
+            axes.scatter(shown, [row] * len(shown), c=colours, s=22, zorder=2)
+            if beyond := [f"{ratio:.1f}" for ratio in sorted(ratios) if ratio > _PLOT_LIMIT]:
+                axes.text(_PLOT_LIMIT, row, f"→ {', '.join(beyond)}", va="center", color="#1b7f5c")
             axes.vlines(statistics.geometric_mean(ratios), row - 0.35, row + 0.35, color="black", zorder=3)
+    axes.set_xlim(right=_PLOT_LIMIT)
+    axes.set_xlim(left=min(0.9, axes.dataLim.xmin - 0.02))
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_yticks(range(len(suites.FAMILIES)), list(suites.FAMILIES))
     axes.invert_yaxis()
     axes.grid(axis="y", color="#eeeeee")
-    axes.set_xlabel("Speed against the fastest peer (dots: shapes; bars: geometric means)")
+    axes.set_xlabel("Speed against the fastest peer (dot: a shape; bar: geometric mean)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
