@@ -67,7 +67,7 @@ def test_each_warp_releases_a_slot_unless_a_wgmma_speaks_for_its_warpgroup(name,
 
 @pytest.mark.parametrize(("cluster", "arrivals"), [("1x1", 256), ("1x2", 256 + 2 * 8)])
 def test_every_thread_releases_a_slot_that_threads_fill_and_read(cluster, arrivals):
-    sch = schedules.grouped_gemm(2, 512, 256, mode="offsets", config=f"tile=128x128 cluster={cluster}")
+    sch = schedules.grouped_gemm(2, 512, 256, "e4m3", mode="offsets", config=f"tile=128x128 cluster={cluster}")
     counts = {pointee(init.barrier).source.name: init.arrivals for init in operations(ops.ChannelInit, sch)}
     assert counts["A_shared_empty"] == arrivals  # A's scales share its slots
 
