@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from tirlower.errors import message_of
 from tirlower.ir.launches import binds_threads
@@ -25,8 +25,7 @@ def by_dlight(func: tirx.PrimFunc, **target_attrs: Any) -> tirx.PrimFunc:
         try:
             with tvm.target.Target(_TARGET | target_attrs) as target:
                 sch = getattr(dlight.gpu, name)().apply(func, target, False)
-        except (s_tir.ScheduleError, AssertionError, RuntimeError, ValueError) as error:
-            # A rule may accept a function, and then fail on it.
+        except Exception as error:  # a rule may accept a function, and then trip over it with any of Python's errors
             failure = f"its rule {name} says: {message_of(error)}"
         else:
             if sch is not None and is_bound(sch.mod["main"]):

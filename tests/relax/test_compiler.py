@@ -82,6 +82,13 @@ def test_a_long_thin_product_splits_k_and_links():
     assert len(model.linked().attrs["external_mods"]) == 1
 
 
+@pytest.mark.parametrize("shape", [(40, 32), (3, 37, 2048)], ids=["a ragged last block", "the first rule crashes"])
+def test_a_matrix_times_a_vector(shape):
+    model = tirlower.relax.build(function_of(relax.op.matmul, [shape, shape[-1:]], "float32"))
+    x, v = (np.random.default_rng(0).integers(-2, 3, size).astype("float32") for size in (shape, shape[-1]))
+    np.testing.assert_array_equal(model.simulate(x, v), x @ v)
+
+
 def test_a_product_that_misses_the_tensor_cores_is_not_silent():
     with pytest.raises(tirlower.StrictError, match=r"fused_matmul_relu: schedules\.auto: dlight .* float32"):
         tirlower.relax.build(linear(8, "float32"), strict=True)
