@@ -76,6 +76,6 @@ def _fits_check(bind: tirx.Bind) -> tirx.Stmt | None:
         return None
     fits, problem = tirx.EQ(tirx.Cast("int64", value), value.value), f"{bind.var.name} does not fit 32 bits"
     if _fields(value, _INT64_ELEMENT):  # an extent or a stride
-        remedy = f"It may be at most {MAX_EXTENT}. Split the tensor, or declare it as int64."
+        remedy = f"It may be at most {MAX_EXTENT}. Split the tensor."
         return requirement(tirx.all(fits, value <= MAX_EXTENT), f"{problem} with room for rounding. {remedy}")
     return requirement(fits, f"{problem}. Declare it as int64.") if _fields(value, _ARGUMENT) else None

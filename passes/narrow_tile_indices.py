@@ -9,7 +9,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.ir.nodes import callee, dtype_of, find, rewrite, substitute, variables
+from tirlower.hardware import MAX_EXTENT
+from tirlower.ir.nodes import callee, dtype_of, find, requirement, rewrite, substitute, variables
 from tirlower.ir.scalars import assign
 from tirlower.ir.tile_kernel import Axis, TileKernel
 
@@ -79,5 +80,5 @@ def _is_index(expr: ir.Expr) -> bool:
 
 
 def _fits(size: tirx.Var) -> tirx.Stmt:
-    message = ir.StringImm(f"The extent {size.name} is over 2^31 - 1, the largest coordinate that TMA takes.")
-    return tirx.AssertStmt(size <= _INT32_MAX, ir.StringImm("ValueError"), [message])
+    problem = f"The extent {size.name} is over {MAX_EXTENT}, and a tile's coordinates have 32 bits"
+    return requirement(size <= MAX_EXTENT, f"{problem}. Split the tensor.")

@@ -36,10 +36,7 @@ def as_module(source: Source) -> tvm.IRModule:
         raise TirlowerError("The module is empty. Add a PrimFunc to it.")
     for name, func in functions.items():
         if not isinstance(func, tirx.PrimFunc):
-            raise TirlowerError(
-                f"{name.name_hint} is not a PrimFunc. Compile a Relax module with tvm.compile(mod, target, "
-                'tir_pipeline="tirlower").'
-            )
+            raise TirlowerError(f"{name.name_hint} is not a PrimFunc. Give a Relax module to tirlower.relax.build.")
     if not any("global_symbol" in func.attrs for func in functions.values()):
         # Nothing could be called otherwise.
         public = {name: func.with_attr("global_symbol", name.name_hint) for name, func in functions.items()}
