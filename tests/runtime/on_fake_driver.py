@@ -125,13 +125,13 @@ def test_a_size_must_fit_32_bits_even_when_it_is_rounded_up(scale, rows):
     assert grid(scale, largest, 1.5, largest) == 2**31 - 2**20
 
 
-def test_a_tile_schedule_limits_a_64_bit_extent_too():
+def test_auto_limits_a_64_bit_extent_too():
     rows, k = tvm.tirx.Var("rows", "int64"), te.reduce_axis((0, 64))
     A, B = te.placeholder((rows, 64), "float16"), te.placeholder((64, 64), "float16")
     C = te.compute((rows, 64), lambda i, j: te.sum(A[i, k] * B[j, k], k))
     kernel = tirlower.build(schedules.auto(te.create_prim_func([A, B, C]), expected_m=64))
     a = on_gpu((2**31 - 1, 64), "float16")
-    with pytest.raises(tirlower.ArgumentError, match=f"rows is over {2**31 - 2**20}"):
+    with pytest.raises(tirlower.ArgumentError, match=f"rows .* at most {2**31 - 2**20}"):
         kernel(a, on_gpu((64, 64), "float16"), a)
 
 
