@@ -1,9 +1,12 @@
 """Hand-written tile schedules keep their sequential meaning, and race nowhere, whatever they ask for."""
 
 import pytest
+from tvm import tirx
 
+import tirlower
 from tests.passes.tile_helpers import assert_keeps_its_meaning, schedule
 from tests.passes.tile_programs import DYNAMIC, PRODUCT, REQUESTS, RIGHT, STORE, each, program
+from tirlower.ir.nodes import find
 
 # Each program with the requests that it is hardest for. The tests of single passes run the others.
 PAIRS = {
@@ -61,6 +64,13 @@ def test_program(name, requests):
 
 def test_sizes_may_be_int64():
     assert_keeps_its_meaning(schedule(DYNAMIC, index="int64", **REQUESTS["specialised"]), M=70)
+
+
+@pytest.mark.filterwarnings("ignore:.*in place of TMA")
+def test_an_int64_size_must_leave_room_for_rounding_in_32_bits():
+    lowered = tirlower.lower(schedule(DYNAMIC, index="int64"), stop_after="RecognizeTiles")
+    checks = find(lowered["main"].body, tirx.AssertStmt)
+    assert {int(check.condition.b) for check in checks} == {2**31 - 2**20}
 
 
 def test_an_accumulator_may_be_rounded_in_the_middle_of_an_expression():
