@@ -146,7 +146,7 @@ def assert_right(mod, m, n, k, residual):
     np.testing.assert_allclose(c.astype("float32"), expected, rtol=2**-7, atol=1e-2)
 
 
-BASE = "cluster=1x1 stages=2 persistent=true specialize=true "
+BASE = "cluster=1x1 stages=2 persistent=true specialize=true defer_stores=false "
 TWO_GROUPS = BASE + "warpgroups=2 ping_pong=false "
 KERNELS = {
     "whole tile": (
