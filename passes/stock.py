@@ -5,6 +5,7 @@ the indices. Each entry reads the ambient PassContext when it runs, not when the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tvm
@@ -13,6 +14,7 @@ from tvm import s_tir, tirx
 from tirlower.ir.annotations import TILED
 from tirlower.passes import stock_guards
 from tirlower.passes.base import Fact, LoweringPass
+from tirlower.passes.vector_stores import vectorize_aligned
 from tirlower.passes.widen_indices import WidenIndices
 
 _Transform = Callable[[tvm.IRModule], tvm.IRModule]
@@ -93,7 +95,11 @@ def middle_passes() -> list[LoweringPass]:
         _entry(loops.BF16ComputeLegalize),
         StockPass("NarrowDataType", lambda: loops.NarrowDataType(32), needs=flat),
         _entry(blocks.LoopPartition, optimiser=True),
-        StockPass("VectorizeLoop", lambda: loops.VectorizeLoop(not _configured("tirx.disable_vectorize")), **reshapes),
+        StockPass(
+            "VectorizeLoop",
+            lambda: partial(vectorize_aligned, enabled=not _configured("tirx.disable_vectorize")),
+            **reshapes,
+        ),
         _entry(blocks.InjectVirtualThread, **allocates),
         _entry(blocks.InjectDoubleBuffer, **allocates),
         StockPass(
