@@ -62,3 +62,10 @@ def test_other_spellings_give_the_same_schedule():
 def test_bad_arguments_name_their_cause(options, cause):
     with pytest.raises(ScheduleError, match=cause):
         schedules.matmul(**{"M": 64, "N": 64, "K": 64} | options)
+
+
+@pytest.mark.parametrize("cluster", ["2x1", "2x2"])
+def test_fp8_keeps_its_cluster_and_warp_roles(cluster):
+    sch = schedules.matmul(1024, 1024, 1024, "e4m3", scaling="block", config=f"tile=128x128 cluster={cluster}")
+    source = tirlower.build(sch, strict=True).source
+    assert "multicast" in source and "setmaxnreg" in source
