@@ -5,8 +5,9 @@ misaligned store is a fault on the GPU.
 """
 
 import tvm
-from tvm import sym, tirx
+from tvm import tirx
 
+from tirlower.analysis.tile_facts import Facts
 from tirlower.ir.annotations import TILED
 from tirlower.ir.nodes import constant, find, rewrite, substitute, variables
 from tirlower.ir.remarks import Remark, with_remarks
@@ -35,17 +36,16 @@ def vectorize_aligned(mod: tvm.IRModule, enabled: bool) -> tvm.IRModule:
 
 
 def _misaligned_stores(loop: tirx.For) -> list[tirx.BufferStore]:
-    lanes, analyzer = constant(loop.extent), sym.Analyzer()
+    lanes, facts = constant(loop.extent), Facts()
     if lanes is None or lanes < 2:
         return []
 
     def is_misaligned(store: tirx.BufferStore) -> bool:
         index = store.indices[-1]
-        first = analyzer.simplify(substitute(index, {loop.loop_var: loop.min}))
-        if not analyzer.can_prove_equal(index - first, loop.loop_var - loop.min):
-            return False  # lanes that are not adjacent are stored one by one
-        known = analyzer.modular_set(first)
-        return bool(known.coeff % lanes or known.base % lanes)
+        first = facts.simplify(substitute(index, {loop.loop_var: loop.min}))
+        # Lanes that are not adjacent are stored one by one.
+        is_whole = constant(facts.simplify(index - first - (loop.loop_var - loop.min))) == 0
+        return is_whole and not facts.divides(lanes, first)
 
     by_lane = [branch for branch in find(loop.body, tirx.IfThenElse) if loop.loop_var in variables(branch.condition)]
     scalar = set(find(by_lane, tirx.BufferStore))  # VectorizeLoop leaves these in a loop

@@ -28,6 +28,12 @@ def test_a_misaligned_vector_is_stored_by_elements_with_a_remark(pitch, offset):
     assert_copies(kernel, pitch, offset)
 
 
+def test_a_symbolic_pitch_with_64_bit_indices_is_not_taken_for_aligned():
+    with pytest.warns(tirlower.TirlowerWarning, match="C is stored one element at a time"):
+        kernel = tirlower.build(copy_in_vectors(tirx.Var("pitch", "int32"), 0))
+    assert_copies(kernel, 33, 0)
+
+
 def test_an_aligned_vector_is_stored_whole():
     kernel = tirlower.build(copy_in_vectors(36, 4), strict=True)
     assert "*(float4*)(C_ptr" in kernel.source
