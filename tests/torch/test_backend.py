@@ -13,6 +13,7 @@ from tirlower.torch import account  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("built")
 N, K = 16, 24
+JOINED = "in one kernel with the product that it meets"
 
 
 def normal(*shape):
@@ -32,6 +33,11 @@ def halves(x, w):
     return functional.relu(gate) * up
 
 
+def biased_gate(x, w, v, bias):
+    gate = functional.linear(x, w, bias)
+    return gate, gate.relu() * functional.linear(x, v, bias.flip(0))
+
+
 def normalised(x, w, residual):
     h = x @ w.T + residual
     return h, h.float().square().mean(-1)
@@ -46,14 +52,16 @@ def twice(x, w):
     ("function", "tensors", "details"),
     [
         (lambda x, w, b: functional.linear(x, w, b).relu(), (X, W, BIAS), ["with add, relu"]),
-        (lambda x, w, v: (x @ w.T).relu() * (x @ v.T), (X, W, V), ["with relu, mul", "with no epilogue"]),
-        (lambda x, w, v: (x @ v.T) * (x @ w.T).relu(), (X, W, V), ["with relu, mul", "with no epilogue"]),
-        (halves, (X, torch.cat([W, V])), ["with relu, mul", "with no epilogue"]),
+        (lambda x, w, v: (x @ w.T).relu() * (x @ v.T), (X, W, V), ["with relu, mul", JOINED]),
+        (lambda x, w, v: (x @ v.T) * (x @ w.T).relu(), (X, W, V), ["with relu, mul", JOINED]),
+        (halves, (X, torch.cat([W, V])), ["with relu, mul", JOINED]),
+        (biased_gate, (X, W, V, BIAS), ["with add, relu, add, mul", JOINED]),
+        (lambda x, w, v: (x @ w.T) * (x.flip(0) @ v.T), (X, W, V), ["with mul", "with no epilogue"]),
+        (lambda x, w, v: (x @ w.T, (x @ v.T).relu()), (X, W, V), ["with no epilogue", "with relu"]),
         (normalised, (X, W, RESIDUAL), ["with add"]),
         (twice, (X, W), ["with no epilogue"]),
         (lambda x, w, table: x @ w.T + table, (X, W, RESIDUAL[0]), ["with no epilogue"]),
     ],
-    ids=["activation", "gate", "gate, value first", "halves", "residual", "its own reduction", "partly broadcast"],
 )
 def test_what_is_fused(function, tensors, details):
     assert_agrees(function, *tensors)

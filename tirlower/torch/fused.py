@@ -16,6 +16,8 @@ from tirlower.schedules.dtypes import FLOAT32
 from tirlower.torch import dispatch, epilogue, operators
 from tirlower.torch.operators import Described, aligned, described, name_of, packed
 
+_NAMES = ("a", "b", "second")
+
 
 class _Input(NamedTuple):
     dtype: str
@@ -31,25 +33,36 @@ def _matrix(name: str, rows: Any, columns: Any, dtype: str, transposed: bool) ->
 def _fused_schedule(
     m: int | None, n: int, k: int, dtype: str, layout: str, inputs: tuple[_Input, ...], text: str, **options: Any
 ) -> s_tir.Schedule:
-    rows, depth = tirx.Var("M", "int32") if m is None else m, te.reduce_axis((0, k), "k")
+    """`layout` has a letter for `a`, and one for each matrix that it multiplies."""
+    rows = tirx.Var("M", "int32") if m is None else m
     a, read_a = _matrix("A", rows, k, dtype, layout[0] == "T")
-    b, read_b = _matrix("B", k, n, dtype, layout[1] == "T")
-    product = te.compute((rows, n), lambda i, j: te.sum(read_a(i, depth) * read_b(depth, j), depth), name="product")
+
+    def multiply(at: int) -> tuple[te.Tensor, te.Tensor]:
+        (b, read_b), depth = _matrix(f"B{at}", k, n, dtype, layout[at] == "T"), te.reduce_axis((0, k), "k")
+        return b, te.compute((rows, n), lambda i, j: te.sum(read_a(i, depth) * read_b(depth, j), depth), f"product{at}")
+
+    weights, (product, *second) = zip(*map(multiply, range(1, len(layout))), strict=True)
     others = []
     for at, (kind, varies) in enumerate(inputs):
         shape = [side if own else 1 for side, own in zip((rows, n)[2 - len(varies) :], varies, strict=True)]
         others.append(te.placeholder(shape, kind, f"input{at}"))
-    outputs = epilogue.apply(epilogue.parse(text, len(inputs)), product, others)
-    return schedules.auto(te.create_prim_func([a, b, *others, *outputs]), **options)
+    outputs = epilogue.apply(epilogue.parse(text, len(second) + len(others)), product, [*second, *others])
+    return schedules.auto(te.create_prim_func([a, *weights, *others, *outputs]), **options)
 
 
-def run(a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], steps: str) -> list[torch.Tensor]:
-    """epilogue(a[M, K] @ b[K, N], *inputs). An input has one or two axes, and is broadcast to [M, N]."""
-    a_turned, b_turned = _is_transposed(a), _is_transposed(b)
-    launch, shape, dtypes = prepare(described(a, b, *inputs), a_turned, b_turned, steps)
+def run(
+    a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], steps: str, second: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    """epilogue(a[M, K] @ b[K, N], *inputs), or epilogue(a @ b, a @ second, *inputs) as in a gated unit.
+
+    An input has one or two axes, and is broadcast to [M, N].
+    """
+    matrices = (a, b) if second is None else (a, b, second)
+    layout = "".join(["NT"[_is_transposed(each)] for each in matrices])
+    launch, shape, dtypes = prepare(described(*matrices), described(*inputs), layout, steps)
     outputs = [a.new_empty(*shape, dtype=dtype) for dtype in dtypes]
-    others = map(aligned, inputs)
-    launch(packed("a", a.mT if a_turned else a), packed("b", b.mT if b_turned else b), *others, *outputs)
+    stored = [packed(_NAMES[at], each.mT if layout[at] == "T" else each) for at, each in enumerate(matrices)]
+    launch(*stored, *map(aligned, inputs), *outputs)
     return outputs
 
 
@@ -57,35 +70,43 @@ def _is_transposed(matrix: torch.Tensor) -> bool:
     return matrix.ndim == 2 and not matrix.is_contiguous() and matrix.stride(0) == 1
 
 
-def _fake_fused(a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], steps: str) -> list[torch.Tensor]:
-    shape, dtypes = _fused_result(described(a, b, *inputs), steps)
+def _fake_fused(
+    a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], steps: str, second: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    shape, dtypes = _fused_result(described(a, b, second), described(*inputs), steps)
     return [a.new_empty(shape, dtype=dtype) for dtype in dtypes]
 
 
 @functools.lru_cache(operators.REMEMBERED_CALLS)
 def prepare(
-    tensors: tuple[Described, ...], a_turned: bool, b_turned: bool, text: str
+    matrices: tuple[Described, ...], others: tuple[Described, ...], layout: str, text: str
 ) -> tuple[operators.Launch, tuple[int, int], list[torch.dtype]]:
-    (m, n), dtypes = _fused_result(tensors, text)
-    ((_, k), dtype), _, *others = tensors
+    (m, n), dtypes = _fused_result(matrices, others, text)
+    (_, k), dtype = matrices[0]
     inputs = tuple(_Input(name_of(kind), tuple(side != 1 for side in shape)) for shape, kind in others)
-    problem = (n, k, name_of(dtype), "NT"[a_turned] + "NT"[b_turned], inputs, text)
-    if a_turned:  # M is a stride of `a`, which TMA must be known to serve
+    problem = (n, k, name_of(dtype), layout, inputs, text)
+    if layout[0] == "T":  # M is a stride of `a`, which TMA must be known to serve
         return operators.kernel_for(_fused_schedule, m, *problem), (m, n), dtypes
     return operators.kernel_for_rows(m, _fused_schedule, None, *problem), (m, n), dtypes
 
 
-def _fused_result(tensors: tuple[Described, ...], text: str) -> tuple[tuple[Any, Any], list[torch.dtype]]:
-    (a, a_dtype), (b, b_dtype), *inputs = tensors
+def _fused_result(
+    matrices: tuple[Described, ...], inputs: tuple[Described, ...], text: str
+) -> tuple[tuple[Any, Any], list[torch.dtype]]:
+    (a, a_dtype), (b, b_dtype), *second = matrices
     operators.result_type(a_dtype, b_dtype, None)
     if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
         raise ArgumentError(f"Cannot multiply shape {tuple(a)} by {tuple(b)}. Pass [M, K] and [K, N].")
+    for given, dtype in second:
+        operators.result_type(a_dtype, dtype, None)
+        operators.check_shape("second", given, b, "the shape of b")
     shape = (a[0], b[1])
     for given, _ in inputs:
         sides = zip(reversed(given), reversed(shape), strict=False)
         if len(given) not in (1, 2) or any(size != whole for size, whole in sides if not _is_one(size)):
             raise ArgumentError(f"An input of the epilogue has shape {tuple(given)}, which does not fit {shape}.")
-    return shape, [getattr(torch, name) for name in epilogue.output_types(epilogue.parse(text, len(inputs)))]
+    steps = epilogue.parse(text, len(second) + len(inputs))
+    return shape, [getattr(torch, name) for name in epilogue.output_types(steps)]
 
 
 def _is_one(size: Any) -> bool:
@@ -122,7 +143,7 @@ def _fake_outer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 fused_matmul = dispatch.register(
-    "fused_matmul(Tensor a, Tensor b, Tensor[] inputs, str steps) -> Tensor[]", run, _fake_fused
+    "fused_matmul(Tensor a, Tensor b, Tensor[] inputs, str steps, Tensor? second=None) -> Tensor[]", run, _fake_fused
 )
 outer_sum = dispatch.register(
     "outer_sum(Tensor a, Tensor b) -> Tensor",

@@ -55,8 +55,8 @@ def _prepare(tensors: tuple[Described, ...], is_packed: bool) -> tuple[operators
     if not is_packed:
         return None, shape, rows
     if bias:
-        operands = (((rows, k), dtype), ((k, n), dtype), *bias)
-        return fused.prepare(operands, False, True, _with_bias(dtype))[0], shape, rows
+        operands = ((rows, k), dtype), ((k, n), dtype)
+        return fused.prepare(operands, tuple(bias), "NT", _with_bias(dtype))[0], shape, rows
     return dense.kernel(rows, n, k, dtype, dtype, "NT"), shape, rows
 
 

@@ -12,19 +12,18 @@ As in Inductor's own kernels, a value is not rounded between two steps.
 import functools
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 
 from tirlower.errors import ArgumentError
-from tirlower.torch.compiler.nodes import RESHAPES, aten, is_contiguous, same, value_of
+from tirlower.torch.compiler.nodes import COPIES, RESHAPES, aten, is_contiguous, same, value_of
 from tirlower.torch.epilogue import OPERATIONS, STORE, Step
 from tirlower.torch.operators import HALF_TYPES, name_of
 
 _FLOATS = (*HALF_TYPES, torch.float32)
-_COPIES = (torch.ops.prims.convert_element_type.default, aten.clone.default, aten.alias.default)
 _SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum"}
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _SMALL_POWERS = (2, 3)
@@ -33,7 +32,7 @@ _MOST_TILES = 3
 _MOST_NODES = 40
 _MOST_RECOMPUTED_DEPTH = 10
 
-PRODUCT = ("product",)
+PRODUCT, SECOND = ("product",), ("second",)
 Operand: TypeAlias = fx.Node | float | tuple[Any, ...]  # a tuple is an operation's name and its operands
 
 
@@ -55,6 +54,7 @@ class Epilogue:
     values: dict[fx.Node, Operand] = field(default_factory=dict)  # the product and what depends on it
     inputs: dict[fx.Node, Input] = field(default_factory=dict)
     recomputed: dict[fx.Node, Operand] = field(default_factory=dict)  # from the inputs, where that saves storing them
+    second: fx.Node | None = None  # another product of the same left operand, which the same kernel computes
 
     @property
     def results(self) -> list[fx.Node]:
@@ -68,7 +68,8 @@ class Epilogue:
 
     def steps(self) -> list[Step]:
         steps: list[Step] = []
-        numbers: dict[Any, int | float] = {PRODUCT: 0} | {node: at + 1 for at, node in enumerate(self.inputs)}
+        given = [PRODUCT, *([SECOND] if self.second else []), *self.inputs]
+        numbers: dict[Any, int | float] = {operand: at for at, operand in enumerate(given)}
 
         def number(operand: Operand) -> int | float:
             if isinstance(operand, float):
@@ -77,7 +78,7 @@ class Epilogue:
                 numbers[operand] = number((self.values | self.recomputed)[operand])
             elif operand not in numbers:
                 steps.append(Step(operand[0], tuple(map(number, operand[1:]))))
-                numbers[operand] = len(self.inputs) + len(steps)
+                numbers[operand] = len(given) + len(steps) - 1
             return numbers[operand]
 
         for node in self.outputs:
@@ -86,7 +87,7 @@ class Epilogue:
 
     def __or__(self, more: "Epilogue") -> "Epilogue":
         merged = self.values | more.values, self.inputs | more.inputs, self.recomputed | more.recomputed
-        return Epilogue(self.product, *merged)
+        return Epilogue(self.product, *merged, self.second or more.second)
 
 
 def stored_as(node: fx.Node) -> fx.Node:
@@ -95,29 +96,40 @@ def stored_as(node: fx.Node) -> fx.Node:
     return node
 
 
-def bare(product: fx.Node) -> Epilogue | None:
+def bare(product: fx.Node, name: Operand = PRODUCT) -> Epilogue | None:
     """The product with no more than `addmm`'s own bias, or None if the kernel cannot read that."""
     if product.target is aten.mm.default:
-        return Epilogue(product, {product: PRODUCT})
+        return Epilogue(product, {product: name})
     bias: Any = product.args[0]
     if (as_input := _as_input(bias, product)) is None or product.kwargs.get("beta", 1) == 0:
         return None
-    total = ("add", _scaled(PRODUCT, product.kwargs.get("alpha", 1)), _scaled(bias, product.kwargs.get("beta", 1)))
+    total = ("add", _scaled(name, product.kwargs.get("alpha", 1)), _scaled(bias, product.kwargs.get("beta", 1)))
     return Epilogue(product, {product: total}, {bias: as_input})
 
 
 def grow(start: Epilogue) -> Epilogue:
     best = epilogue = start
-    later = {start.product}  # whatever depends on the product, and so cannot be an input of its kernel
+    later = set(start.values)  # whatever depends on a product, and so cannot be an input of its kernel
     node = start.product.next
     while node.op != "output" and not _mutates(node) and len(epilogue.values) < _MOST_NODES:
         if not later.isdisjoint(node.all_input_nodes):
+            if node is start.second:
+                return start
             later.add(node)
             if (longer := _extended(epilogue, node, later)) is not None:
                 epilogue = longer
                 best = epilogue if _traffic(epilogue) <= _traffic(best) else best
         node = node.next
     return best
+
+
+def joined(first: Epilogue, second: fx.Node) -> Epilogue | None:
+    """The epilogue of both products, if some step of it reads both."""
+    if (other := bare(second, SECOND)) is None:
+        return None
+    both = grow(first | replace(other, second=second))
+    meetings = feeds_elementwise(first.product) & feeds_elementwise(second)
+    return None if meetings.isdisjoint(both.values) else both
 
 
 def elementwise_steps(graph: fx.Graph) -> list[Step]:
@@ -140,10 +152,11 @@ def elementwise_steps(graph: fx.Graph) -> list[Step]:
 
 
 def feeds_elementwise(node: fx.Node) -> set[fx.Node]:
-    """Every node that is reached from this one through elementwise operations alone."""
+    """Every node that is reached from this one through elementwise operations and reshapes alone."""
     reached, pending = set(), [node]
     while pending:
-        users = [user for user in pending.pop().users if user not in reached and _expression(user) is not None]
+        users = [user for user in pending.pop().users if user not in reached]
+        users = [user for user in users if user.target in RESHAPES or _expression(user) is not None]
         reached.update(users)
         pending += users
     return reached
@@ -212,7 +225,7 @@ def _traffic(epilogue: Epilogue) -> float:
 
 
 def _is_never_stored(node: fx.Node) -> bool:
-    is_elementwise = node.target in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_elementwise = node.target in COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_elementwise and len(node.users) == 1
 
 
@@ -247,7 +260,7 @@ def _expression(node: fx.Node) -> Operand | None:
     result = value_of(node)
     if not isinstance(result, torch.Tensor) or (result.dtype not in _FLOATS and name not in _COMPARISONS):
         return None
-    if node.target in _COPIES:
+    if node.target in COPIES:
         return node.args[0]
     if node.target.namespace != "aten" or not all(isinstance(each, fx.Node | int | float) for each in node.args):
         return None

@@ -15,6 +15,7 @@ from tirlower.torch.operators import name_of, why_no_kernel
 
 aten = torch.ops.aten
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+COPIES = (torch.ops.prims.convert_element_type.default, aten.clone.default, aten.alias.default)
 
 
 class Left(Exception):
@@ -44,6 +45,19 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def is_laid_out_alike(first: Any, second: Any) -> bool:
+    one, other = value_of(first), value_of(second)
+    return one.dtype == other.dtype and same(one.shape, other.shape) and same(one.stride(), other.stride())
+
+
+def is_same_value(first: Any, second: Any) -> bool:
+    """Each linear layer makes its own view of its input, and under autocast its own conversion."""
+    if first is second:
+        return True
+    is_repeated = first.target is second.target and first.target in (*RESHAPES, *COPIES)
+    return is_repeated and is_laid_out_alike(first, second) and is_same_value(first.args[0], second.args[0])
 
 
 def check_operands(*tensors: torch.Tensor) -> None:

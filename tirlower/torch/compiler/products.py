@@ -1,12 +1,13 @@
 """Give an ATen graph's products to our kernels.
 
-g = mm(x, gate);  u = mm(x, up)                 u = fused_matmul(x, up)
-h = g * sigmoid(g) * u                   ->     h = fused_matmul(x, gate, [u], "sigmoid %0; mul %0 %2; mul %3 %1")
+g = mm(x, gate);  u = mm(x, up)
+h = g * sigmoid(g) * u                   ->     h = fused_matmul(x, gate, [], "sigmoid %0; mul %0 %2; mul %3 %1", up)
 y = residual + mm(h, down)                      y = fused_matmul(h, down, [residual], "add %1 %0")
 """
 
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from tirlower.torch.compiler.nodes import (
     fixed,
     insert,
     is_contiguous,
+    is_laid_out_alike,
+    is_same_value,
     value_of,
 )
 from tirlower.torch.epilogue import STORE, as_text
@@ -47,6 +50,8 @@ def take_products(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if node.target in _DENSE]:
         _separate_gate(node)
     for node in [node for node in graph.nodes if node.target in (*_DENSE, aten._grouped_mm.default, *_LEFT)]:
+        if node._erased:  # it was an earlier product's second
+            continue
         try:
             if node.target in _LEFT:
                 raise Left(_LEFT[node.target])
@@ -66,10 +71,21 @@ def _take_dense(node: fx.Node) -> None:
     if epilogue is None:
         raise Left("its bias is neither a contiguous vector nor a contiguous matrix")
     if not config.emulate_precision_casts:
-        epilogue = epilogues.grow(epilogue)
+        joint = (epilogues.joined(epilogue, other) for other in _siblings(node))
+        epilogue = next(filter(None, joint), None) or epilogues.grow(epilogue)
     names = [step.operation for step in epilogue.steps() if not step.operation.startswith(STORE)]
     decide(node, True, f"with {', '.join(names)}" if names else "with no epilogue")
+    if epilogue.second is not None:
+        decide(epilogue.second, True, "in one kernel with the product that it meets")
     _replace(epilogue, a, b)
+
+
+def _siblings(node: fx.Node) -> Iterator[fx.Node]:
+    """The later products of the same left operand, by a weight like this one's."""
+    a, b = node.args[-2:]
+    for other in sorted(each for target in _DENSE for each in node.graph.find_nodes(op=node.op, target=target)):
+        if other > node and is_same_value(other.args[-2], a) and is_laid_out_alike(other.args[-1], b):
+            yield other
 
 
 def _has_free_depth(node: fx.Node) -> bool:
@@ -105,13 +121,14 @@ def _replace(epilogue: Epilogue, a: Any, b: Any) -> None:
 
     def reshapes(node: fx.Node) -> list[Any]:
         """The sizes, in the graph's own terms, that gave the product this node's shape."""
-        while node is not product and node.target not in RESHAPES:
+        while node.target not in (*_DENSE, *RESHAPES):
             node = next(each for each in node.all_input_nodes if each in epilogue.values)
-        return [] if node is product else [node.args[1]]
+        return [] if node.target in _DENSE else [node.args[1]]
 
     inputs = [add(aten.reshape.default, each.node, list(each.shape)) for each in epilogue.inputs.values()]
     outputs, results = epilogue.outputs, epilogue.results
-    stored = add(fused.fused_matmul, a, b, inputs, as_text(epilogue.steps()))
+    second = [] if epilogue.second is None else [epilogue.second.args[-1]]
+    stored = add(fused.fused_matmul, a, b, inputs, as_text(epilogue.steps()), *second)
     tensors = {node: add(operator.getitem, stored, at) for at, node in enumerate(outputs)}
     for result in results:
         new = tensors[epilogues.stored_as(result)]
@@ -125,7 +142,7 @@ def _replace(epilogue: Epilogue, a: Any, b: Any) -> None:
 
 
 def _separate_gate(node: fx.Node) -> None:
-    """Make two products of one whose halves meet again elementwise, so that one can be the other's epilogue input."""
+    """Make two products of one whose halves meet again elementwise, as they are in a model with two weights."""
     reshape = _only_user(node)
     split = _only_user(reshape) if reshape and reshape.target in RESHAPES else reshape
     if reshape is None or split is None or split.target not in _SPLITS or len(split.users) != 2:
