@@ -21,6 +21,8 @@ from tirlower.ir.scalars import assign, half_of
 from tirlower.passes.base import Fact, LoweringPass
 
 _ALL_LANES = 0xFFFFFFFF
+_WRITE_A_REGISTER = (ops.Ballot, ops.NthSetBit, ops.RoundPair, ops.PairArithmetic, ops.MaskAndFlip, ops.PermuteBytes)
+_AND_XOR = 0xF0 & 0xCC ^ 0xAA  # the truth table of a & b ^ c
 _PTX_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -60,7 +62,7 @@ class LowerToPtx(LoweringPass):
 
         lowered = func.with_body(rewrite(func.body, (ir.Call, tirx.Evaluate, tirx.BufferStore), lower))
         for op in Operation.find(lowered.body):
-            if isinstance(op, ops.Ballot | ops.NthSetBit | ops.RoundPair):
+            if isinstance(op, _WRITE_A_REGISTER):
                 raise TirlowerError(f"The result of {op.name} must be stored straight into a local buffer.")
         return lowered
 
@@ -94,6 +96,13 @@ def _assignment(store: tirx.BufferStore) -> tirx.Stmt:
             return tirx.Evaluate(T.ptx["fns.b32"](store.buffer[tuple(store.indices)], mask, _u32(0), n + 1))
         case ops.RoundPair(low, high, dtype):
             return tirx.Evaluate(_round_pair(store.buffer[tuple(store.indices)], low, high, dtype))
+        case ops.PairArithmetic(operation, a, b, dtype):
+            instruction = T.ptx[f"{operation}.rn.{_PTX_TYPES[dtype]}x2"]
+            return tirx.Evaluate(instruction(store.buffer[tuple(store.indices)], a, b))
+        case ops.MaskAndFlip(word, mask, flipped):
+            return tirx.Evaluate(T.ptx["lop3.b32"](store.buffer[tuple(store.indices)], word, mask, flipped, _AND_XOR))
+        case ops.PermuteBytes(low, high, selector):
+            return tirx.Evaluate(T.ptx["prmt.b32"](store.buffer[tuple(store.indices)], low, high, selector))
     return store
 
 

@@ -53,6 +53,31 @@ class RoundPair(Operation, result="uint32", pure=True):
     dtype: str
 
 
+class PairArithmetic(Operation, result="uint32", pure=True):
+    """One of add, sub and mul, on two packed pairs of a 16-bit `dtype`. It is never fused with another."""
+
+    operation: str
+    a: Expr
+    b: Expr
+    dtype: str
+
+
+class MaskAndFlip(Operation, result="uint32", pure=True):
+    """`word & mask ^ flipped`. With two constants, the assembler would make two instructions of it."""
+
+    word: Expr
+    mask: Expr
+    flipped: Expr
+
+
+class PermuteBytes(Operation, result="uint32", pure=True):
+    """Each hexadecimal digit of `selector` chooses one of the eight bytes of `low` and `high`."""
+
+    low: Expr
+    high: Expr
+    selector: Expr
+
+
 class RingSlot(Operation, result="int32", pure=True):
     """The value of `cursor`, with the promise that it lies in [0, slots)."""
 

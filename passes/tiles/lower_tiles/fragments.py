@@ -3,7 +3,7 @@
 16-bit shared tiles are read and written 16 columns at a time, with ldmatrix and stmatrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -139,7 +139,7 @@ class FragmentNest:
             return sequence(assign(self._register(target, element(n)), moved[n // 2]) for n in pairs)
 
         decoding: list[tirx.Stmt] = []
-        decoded = {n: self._decoded(element(n), staged, n, decoding) for n in pairs}
+        decoded = {n: self._decoded(element, staged, n, decoding) for n in pairs}
         if row is None and decoded[0] is not None:
             return sequence(
                 [*steps, *decoding, *(assign(self._register(target, element(n)), decoded[n]) for n in pairs)]
@@ -156,7 +156,11 @@ class FragmentNest:
         return sequence(steps)
 
     def _decoded(
-        self, element: Element, staged: list[tuple[ir.TensorLoad, tirx.Buffer]], n: int, steps: list[tirx.Stmt]
+        self,
+        element: Callable[[Index], Element],
+        staged: list[tuple[ir.TensorLoad, tirx.Buffer]],
+        n: int,
+        steps: list[tirx.Stmt],
     ) -> ir.Expr | None:
         """The pair that starts with the n-th of the staged elements, if both can be had at once."""
 
@@ -166,12 +170,11 @@ class FragmentNest:
             low, high = (tirx.reinterpret("uint16", held[at]).astype("uint32") for at in (n, n + 1))
             return low | high << tirx.const(16, "uint32")
 
-        def at_row(value: ir.Expr) -> ir.Expr:
-            return self._at(tirx.Evaluate(value), element, []).value
+        def at(value: ir.Expr, half: int) -> ir.Expr:
+            ready = [(load, held[n + half]) for load, held in staged]
+            return self._at(tirx.Evaluate(value), element(n + half), ready).value
 
-        decoder = PairDecoder(
-            dtype_of(self.nest.store.buffer), self.frame.axes[1][0], self.facts, word_of, at_row, steps
-        )
+        decoder = PairDecoder(dtype_of(self.nest.store.buffer), self.frame.axes[1], self.facts, word_of, at, steps)
         return decoder.decode(self.nest.store.value)
 
     def _inner_roundings(self) -> list[tirx.Cast]:

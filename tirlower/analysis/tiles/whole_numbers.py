@@ -1,0 +1,96 @@
+"""Small whole numbers in an expression: which values they take, and which bits of a word they are."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+from tvm import ir, tirx
+
+from tirlower.analysis.prover import Facts
+from tirlower.ir.narrowing import Interval
+from tirlower.ir.nodes import constant
+from tirlower.ir.numbers import type_of
+
+_ARITHMETIC = {tirx.Add: operator.add, tirx.Sub: operator.sub}
+
+
+def values_of(expr: ir.Expr) -> Interval | None:
+    """None for a float that may be no whole number. Unlike TVM's bounds, these allow for wrapping and rounding."""
+    kind, exact = type_of(expr), _before_wrapping(expr)
+    if kind.is_integer:
+        every = Interval(*kind.limits)
+        return exact if exact and exact.within(every) else every
+    if not kind.is_float:
+        return Interval(0, 1)
+    most = 2 << int(ml_dtypes.finfo(kind.element).nmant)
+    return exact if exact and exact.within(Interval(-most, most)) else None
+
+
+def _before_wrapping(expr: Any) -> Interval | None:
+    if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+        is_whole = float(expr.value).is_integer() and str(expr.value) != "-0.0"
+        return Interval(int(expr.value), int(expr.value)) if is_whole else None
+    if isinstance(expr, tirx.Cast):
+        return values_of(expr.value)
+    if isinstance(expr, tirx.Select):
+        a, b = values_of(expr.true_value), values_of(expr.false_value)
+        return a and b and Interval(min(a.low, b.low), max(a.high, b.high))
+    if type(expr) in _ARITHMETIC:
+        a, b = values_of(expr.a), values_of(expr.b)
+        ends = [_ARITHMETIC[type(expr)](one, other) for one in a or () for other in b or ()]
+        return Interval(min(ends), max(ends)) if ends else None
+    if not isinstance(expr, tirx.BitwiseAnd | tirx.BitwiseXor | tirx.RShift | tirx.FloorMod | tirx.FloorDiv):
+        return None
+    a, b = values_of(expr.a), constant(expr.b)
+    if a is None or b is None or b <= 0:
+        return None
+    if isinstance(expr, tirx.BitwiseAnd | tirx.FloorMod):
+        return Interval(0, b - isinstance(expr, tirx.FloorMod))
+    if isinstance(expr, tirx.BitwiseXor):
+        return Interval(0, (1 << max(a.high, b).bit_length()) - 1) if a.low >= 0 else None
+    divisor = 1 << b if isinstance(expr, tirx.RShift) else b
+    return Interval(a.low // divisor, a.high // divisor)
+
+
+def without_exact_casts(expr: ir.Expr) -> ir.Expr:
+    """The same whole number, maybe in another type."""
+    while isinstance(expr, tirx.Cast) and (inner := values_of(expr.value)) and inner == values_of(expr):
+        expr = expr.value
+    return expr
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """`(word >> shift & mask) ^ flipped`, which reads no bit past the word's own."""
+
+    word: ir.TensorLoad
+    shift: ir.Expr
+    mask: int
+    flipped: int
+
+    @staticmethod
+    def of(expr: Any, facts: Facts) -> "Field | None":
+        flipped: int | None = 0
+        if isinstance(expr, tirx.BitwiseXor):
+            expr, flipped = without_exact_casts(expr.a), constant(expr.b)
+        mask = constant(expr.b) if isinstance(expr, tirx.BitwiseAnd) else None
+        if mask is None or flipped is None or not 0 <= flipped <= mask:
+            return None
+        source, bits = _low_bits(expr.a)
+        shift = tirx.const(0, "int32")
+        if isinstance(source, tirx.RShift):
+            shift, _ = _low_bits(source.b)
+            source, own = _low_bits(source.a)
+            is_inside = type_of(shift).is_index and facts.holds(tirx.And(shift >= 0, shift + mask.bit_length() <= own))
+            bits = bits if is_inside else 0
+        is_field = isinstance(source, ir.TensorLoad) and mask.bit_length() <= bits
+        return Field(source, shift, mask, flipped) if is_field else None
+
+
+def _low_bits(expr: ir.Expr) -> tuple[ir.Expr, int]:
+    """What is under the integer casts, and how many of its low bits pass through them and fit a register."""
+    bits = min(type_of(expr).bits, 32)
+    while isinstance(expr, tirx.Cast) and type_of(expr.value).is_integer:
+        expr, bits = expr.value, min(bits, type_of(expr.value).bits)
+    return (tirx.const(int(expr), "int32") if constant(expr) in range(64) else expr), bits
