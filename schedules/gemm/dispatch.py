@@ -252,7 +252,7 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         scale_depth=product.scale_depth,
         column_scales=product.column_scales,
         outputs=tuple(map(element_bytes, staged)),
-        inputs=tuple(map(element_bytes, product.tile_inputs())),
+        inputs=tuple(map(element_bytes, [*product.tile_inputs(), *product.table_inputs()])),
         aliased=tuple(aliased),
         vectors=tuple(element_bytes(load) for axis in (axes.row, axes.column) for load in product.vector_inputs(axis)),
         a_pitch=pitch(product.a.source),

@@ -2,13 +2,14 @@
 
     the accumulator's row alone       into registers, before the product, which hides its latency
     the accumulator's column alone    into shared memory, before the product
-    both                              through shared memory, if it is laid out like the output
+    both                              through shared memory, if a tile reads a box of it
     anything else                     straight from global memory
 
 The output leaves in chunks of `store_columns` of the accumulator's columns, each through a staging tile. A named value
 gets a local tile of that size, or a vector if it is the same along a row. A reduction needs the row in one chunk.
 """
 
+import math
 from typing import Any
 
 from tvm import ir, sym, tirx
@@ -19,6 +20,7 @@ from tirlower.ir.nodes import callee, constant, dtype_of, find, sequence, substi
 from tirlower.ir.scalars import assign
 from tirlower.schedules.gemm.nests import NestWriter, guarded, within
 from tirlower.schedules.gemm.spec import Partner, Product, RowReduction, as_expr, distinct, index_var, same
+from tirlower.schedules.gemm.windows import Window
 from tirlower.schedules.planner.problem import Choice
 
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -66,6 +68,7 @@ class Epilogue:
     def stores(self) -> tirx.Stmt:
         product, extents = self._product, self._extents
         nests = [self._fetch(load, self._element, extents, "shared", list(extents)) for load in product.tile_inputs()]
+        nests += filter(None, map(self._fetch_table, product.table_inputs()))
         nests += self._named_values()
         # Every value is computed before the first leaves, because an output may be one of the inputs.
         staged = [self._stage(out) for out in product.outputs if product.is_staged(out.buffer, out.indices)]
@@ -107,6 +110,17 @@ class Epilogue:
         never_happens = any(constant(sym.Analyzer().simplify(claim)) == 0 for claim in claims)
         is_copy = scope == "shared" and not never_happens
         return (self._writer.copy if is_copy else self._writer.elementwise)(f"load_{name}", extents, store)
+
+    def _fetch_table(self, load: ir.TensorLoad) -> tirx.Stmt | None:
+        """None if this tile's part of the table is no box, or takes more room than a tile."""
+        axes, choice = self._product.axes, self._choice
+        window = Window.of(load, {axes.row: choice.tile_m, axes.column: choice.store_columns})
+        if window is None or math.prod(window.shape) > choice.tile_m * choice.store_columns:
+            return None
+        first = self._corner | {axes.column: substitute(self._element[axes.column], {self._j: 0})}
+        tile, copy = window.staged(self._writer, first)
+        self._fetched.append((load, tile[tuple(window.place(first, {axes.row: self._i, axes.column: self._j}))]))
+        return copy
 
     def _named_values(self) -> list[tirx.Stmt]:
         """A tile is used again once its value has been read for the last time."""

@@ -11,6 +11,7 @@ from tvm_ffi import structural_equal
 from tirlower import hardware
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, substitute, variables
 from tirlower.schedules.dtypes import OUTPUT_TYPES, itemsize
+from tirlower.schedules.gemm.windows import Window
 from tirlower.schedules.planner.problem import SCALE_BLOCK
 
 
@@ -143,6 +144,24 @@ class Product:
         """The epilogue's inputs that are laid out like the output, and so can be staged in shared memory."""
         return [load for load in self.epilogue_loads() if self.is_staged(load.source, load.indices)]
 
+    def table_inputs(self) -> list[ir.TensorLoad]:
+        """Other inputs of which a tile reads a box, such as `cos[row, column % 128]`.
+
+        Staging rules out swapped and split tiles, so it is for epilogues that rule those out already.
+        """
+        spans = {self.axes.row: hardware.MMA_ROWS, self.axes.column: hardware.TMA_ALIGNMENT}
+        written = {output.buffer for output in self.outputs}
+        return [
+            load
+            for load in (self.epilogue_loads() if self.partners or self.sections or self.reduces_rows else [])
+            if not self.is_staged(load.source, load.indices)
+            and load.source not in written
+            and dtype_of(load) in OUTPUT_TYPES
+            and tma_condition(load.source) == []
+            and variables(list(load.indices)) <= {*spans, self.axes.batch}
+            and Window.of(load, spans)
+        ]
+
     def vector_inputs(self, axis: tirx.Var) -> list[ir.TensorLoad]:
         """The epilogue's inputs that, within a batch, depend on `axis` alone."""
 
@@ -163,7 +182,7 @@ class Product:
 
     def tiled_tensors(self) -> list[tirx.Buffer]:
         """The tensors that move through shared memory a tile at a time."""
-        loads = [*self.operands, *self.tile_inputs()]
+        loads = [*self.operands, *self.tile_inputs(), *self.table_inputs()]
         stores = [store.buffer for store in self.outputs if self.is_staged(store.buffer, store.indices)]
         return distinct([load.source for load in loads] + stores)
 
