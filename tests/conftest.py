@@ -1,3 +1,4 @@
+import gc
 from unittest import mock
 
 import pytest
@@ -10,6 +11,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU: {reason}"))
+
+
+def pytest_collection_finish():
+    """Or a sixth of the time goes to collecting garbage among the modules of TVM and torch."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)
