@@ -28,6 +28,8 @@ def assert_close(got, want):
         pytest.param(normal(24, K), normal(K, N), id="NN"),
         pytest.param(normal(K, 24).T, normal(N, K).T, id="TT"),
         pytest.param(normal(24, K + 8)[:, :K], normal(N, K + 16)[:, 8:-8].T, id="padded"),
+        pytest.param(normal(12, 2, K).transpose(0, 1), normal(K, N), id="leading axes that reshape copies"),
+        pytest.param(normal(K, 2, 12).permute(1, 2, 0), normal(N, K).T, id="leading axes merged, then transposed"),
         pytest.param(normal(24, 2, K).transpose(0, 1), normal(2, N, K).mT, id="batch of interleaved heads"),
     ],
 )

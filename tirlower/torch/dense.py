@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from tirlower.torch import dispatch, fused, operators
 from tirlower.torch.operators import FP8, blocks, check_shape, copied
 
 Shape = Sequence[Any]
+
+_transposed = operator.attrgetter("mT")
 
 
 def matmul(
@@ -40,13 +43,14 @@ class _Storage(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """All that follows from the shapes, strides and types. An operand with no storage must be copied."""
+    """All that follows from the shapes, strides and types, so that a repeated call decides nothing."""
 
     kernel: operators.Launch
-    a: _Storage | None
-    b: _Storage | None
+    read_a: Callable[[torch.Tensor], torch.Tensor] | None  # gives the operand as the kernel takes it, if that differs
+    read_b: Callable[[torch.Tensor], torch.Tensor] | None
     scaling: str | None
     shape: tuple[int, ...]
+    matrix: tuple[int, int] | None  # the result's shape in the kernel, if its leading axes are merged
     dtype: torch.dtype
 
 
@@ -59,31 +63,24 @@ def run(
     expected_m: int | None = None,
     config: str | None = None,
 ) -> torch.Tensor:
-    a_shape, b_shape, a_dtype = a.shape, b.shape, a.dtype
-    scales = _shapes(a_scales, b_scales)
-    flattened = len(b_shape) == 2 != len(a_shape)
-    if flattened:
-        shape, scaling = _known_result(a_shape, b_shape, scales)
-        a = as_matrix(a)
-        if a_scales is not None and scaling == "block":
-            a_scales = as_matrix(a_scales)
-            scales = _shapes(a_scales, b_scales)
-
+    scales = None if a_scales is b_scales is None else _shapes(a_scales, b_scales)
     # An operand that TMA cannot start on is treated as one with impossible strides.
     a_strides = None if a.data_ptr() % hardware.TMA_ALIGNMENT else a.stride()
     b_strides = None if b.data_ptr() % hardware.TMA_ALIGNMENT else b.stride()
-    call = _prepare(a.shape, a_strides, a_dtype, b_shape, b_strides, b.dtype, scales, out_dtype, expected_m, config)
+    launch, read_a, read_b, scaling, shape, matrix, dtype = _prepare(
+        a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype, scales, out_dtype, expected_m, config
+    )
     # A result that was itself a view could not be changed in place under autograd.
-    result = a.new_empty(*(shape if flattened else call.shape), dtype=call.dtype)
-    out = result.view(*call.shape) if flattened else result
-    a = copied("a", a) if call.a is None else a.mT if call.a.transposed else a
-    b = copied("b", b.mT) if call.b is None else b.mT if call.b.transposed else b
+    result = a.new_empty(*shape, dtype=dtype)
+    out = result.view(*matrix) if matrix else result
+    a, b = read_a(a) if read_a else a, read_b(b) if read_b else b
     if a_scales is None or b_scales is None:
-        call.kernel(a, b, out)
-    elif call.scaling == "tensor":
-        call.kernel(a, a_scales.view(1), b, b_scales.view(1), out)
+        launch(a, b, out)
+    elif scaling == "tensor":
+        launch(a, a_scales.view(1), b, b_scales.view(1), out)
     else:
-        call.kernel(a, operators.scales_for_tma(a_scales), b, b_scales.mT.contiguous(), out)
+        a_scales = as_matrix(a_scales) if matrix else a_scales
+        launch(a, operators.scales_for_tma(a_scales), b, b_scales.mT.contiguous(), out)
     return result
 
 
@@ -115,6 +112,10 @@ def _prepare(
 ) -> _Call:
     shape, scaling = _result(a_shape, b_shape, scales)
     dtype = _result_type(a_dtype, b_dtype, scaling, out_dtype)
+    merge, matrix = None, None
+    if len(b_shape) == 2 != len(a_shape):
+        a_shape, a_strides, merge = _merged(a_shape, a_strides)
+        matrix = (a_shape[0], shape[-1])
     # Where either reading fits, K is taken to be contiguous: the layout that is fast for every type.
     operands = (a_shape, a_strides, (False, True)), (b_shape, b_strides, (True, False))
     a, b = (_storage(*operand, strided=False) for operand in operands)
@@ -125,7 +126,17 @@ def _prepare(
     batch, strided = b_shape[0] if len(b_shape) == 3 else None, any(operand.padded for operand in stored)
     hints = {"expected_m": expected_m, "config": schedules.Config.of(config)}
     launch = kernel(a_shape[-2], b_shape[-1], b_shape[-2], a_dtype, dtype, layout, batch, scaling, strided, **hints)
-    return _Call(launch, a, b, scaling, shape, dtype)
+    read_a = functools.partial(copied, "a") if a is None else _transposed if a.transposed else None
+    read_b = (lambda given: copied("b", given.mT)) if b is None else _transposed if b.transposed else None
+    read_merged = (lambda given: read_a(merge(given))) if merge and read_a else merge or read_a
+    return _Call(launch, read_merged, read_b, scaling, shape, matrix, dtype)
+
+
+def _merged(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape | None, Callable[[torch.Tensor], torch.Tensor]]:
+    """The shape and strides of a tensor whose leading axes are merged as by `reshape`, and how to merge them."""
+    matrix = (math.prod(shape[:-1]), shape[-1])
+    merged = None if strides is None else torch.empty_strided(shape, strides, device="meta").reshape(matrix).stride()
+    return matrix, merged, operator.methodcaller("reshape", *matrix)
 
 
 def kernel(
@@ -170,9 +181,6 @@ def _result(a: Shape, b: Shape, scales: tuple[Shape, Shape] | None) -> tuple[tup
     check_shape("a_scales", scales[0], (*a[:-1], blocks(a[-1])), "one scale for every 128 elements of a row")
     check_shape("b_scales", scales[1], (*b[:-2], *map(blocks, b[-2:])), "one scale for each 128 x 128 block of b[K, N]")
     return shape, "block"
-
-
-_known_result = functools.lru_cache(operators.REMEMBERED_CALLS)(_result)
 
 
 def _result_type(a: torch.dtype, b: torch.dtype, scaling: str | None, asked: torch.dtype | None) -> torch.dtype:
