@@ -147,10 +147,7 @@ _PLAIN: dict[type[Operation], Callable[[], Steps]] = {
         T.ptx["barrier.cluster.wait.aligned"](),
     ],
     ops.ProxyFence: lambda: [T.ptx["fence.proxy.async.shared::cta"]()],
-    ops.ChannelInitFence: lambda: [
-        T.ptx["fence.mbarrier_init.release.cluster"](),
-        T.ptx["fence.proxy.async.shared::cta"](),
-    ],
+    ops.ChannelInitFence: lambda: [T.ptx["fence.mbarrier_init.release.cluster"]()],
     ops.AwaitEarlierLaunch: lambda: [T.ptx["griddepcontrol.wait"]()],
     ops.AllowNextLaunch: lambda: [T.ptx["griddepcontrol.launch_dependents"]()],
     ops.StoreCommit: lambda: [T.ptx["cp.async.bulk.commit_group"]()],

@@ -10,8 +10,6 @@ from tirlower import schedules
 from tirlower.simulator import simulate
 from tirlower.testing import assert_every_sync_needed
 
-# Not the warp barrier before a release, which guards against lanes that drift apart: the simulator's never do.
-ORDERING = ["barrier", "channel_wait", "mma_wait", "mma_fence", "proxy_fence", "store_wait"]
 SMALL = Case(64, [(1, 390, 390)], {"causal": True, "tile": (128, 128)}, heads=1)
 
 
@@ -22,12 +20,13 @@ def test_right_and_clean_with_several_tiles_for_each_cta(name):
     CASES[name].check(functools.partial(simulate, mod, sm_count=2))
 
 
-@pytest.mark.parametrize(
-    "name", ["ApproximateMath", "OrderTiles", "PipelineMmas", "SpecializeWarps", "RotateMainLoops", "SplitMaskedLoops"]
-)
-def test_right_without_an_optimising_pass(name):
-    mod = lowered(SMALL.schedule(), pipeline=tirlower.default_pipeline().without(name))
-    SMALL.check(functools.partial(simulate, mod, sm_count=2))
+def test_right_without_any_one_optimising_pass():
+    pipeline, steps = tirlower.default_pipeline(), tirlower.trace(SMALL.schedule()).steps
+    names = [step.name for step in steps[1:] if step.changed and pipeline[step.name].optional]
+    names = [name for name in names if ".stock" not in type(pipeline[name]).__module__]
+    assert len(names) > 10
+    for name in names:
+        SMALL.check(functools.partial(simulate, lowered(SMALL.schedule(), pipeline=pipeline.without(name)), sm_count=2))
 
 
 def test_the_widest_tile_neither_spills_nor_serialises_and_its_output_takes_the_queries_bytes():
@@ -39,9 +38,7 @@ def test_the_widest_tile_neither_spills_nor_serialises_and_its_output_takes_the_
 def test_every_wait_fence_and_barrier_is_needed():
     # These lengths put trips in the masked loop too, and leave some tiles with no keys.
     q, k = (np.random.default_rng(0).normal(size=(1, n, 1, 64)).astype("float16") for n in (700, 330))
-    assert (
-        assert_every_sync_needed(lowered(SMALL.schedule()), q, k, k, np.empty_like(q), sm_count=1, kinds=ORDERING) > 20
-    )
+    assert assert_every_sync_needed(lowered(SMALL.schedule()), q, k, k, np.empty_like(q), sm_count=1) > 20
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ class ChannelInit(Operation):
 
 
 class ChannelInitFence(Operation):
-    """Publishes initialised mbarriers to TMA and to the cluster."""
+    """Publishes initialised mbarriers to the cluster. TMA needs no fence: it signals through the generic proxy."""
 
 
 class ChannelAcquire(Operation):

@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tirlower.ir.launches import is_kernel
 from tirlower.ir.nodes import callee, map_bodies, statements
-from tirlower.ir.syncs import INIT_FENCE, Sync
+from tirlower.ir.syncs import Sync
 
 _CALLS = {
     "tvm_storage_sync": "barrier",
@@ -79,8 +79,6 @@ def _filter(mod: tvm.IRModule, keep: Callable[[Synchronisation], bool]) -> tvm.I
         if isinstance(stmt, tirx.Evaluate) and (kind := _kind(stmt)):
             if record and record.kind not in KINDS:
                 return stmt  # it is there for speed, and orders no memory
-            if record and record.kind == INIT_FENCE:
-                kind = INIT_FENCE  # it is written as two instructions, and one is a proxy fence
             return stmt if keep(Synchronisation(kind, stmt, record.reason if record else None)) else tirx.Evaluate(0)
         if sync := Sync.match(stmt):
             body = visit(stmt.body, sync)

@@ -108,8 +108,9 @@ class LowerTiles(TilePass):
             earlier, later = "initialisation of the mbarriers", f"{user} first use of an mbarrier"
             return Sync(kind, f"{later} after {earlier}", self.name, earlier, later).around(tirx.Evaluate(op))
 
-        fence = explained(INIT_FENCE, "TMA's", ops.ChannelInitFence().expr())
+        fence = None
         if in_cluster:
+            fence = explained(INIT_FENCE, "the cluster's", ops.ChannelInitFence().expr())
             barrier = explained(BARRIER, "the cluster's", ops.ClusterBarrier().expr())
         else:
             barrier = explained(BARRIER, "the other warps'", tirx.op.tvm_storage_sync("shared"))

@@ -1,6 +1,7 @@
 """Who fills each channel, who releases it, and so how many arrivals each of its mbarriers counts."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
@@ -36,11 +37,13 @@ from tirlower.passes.tiles.lower_tiles.warps import Threads
 _ORIGIN = "LowerTiles"
 _ELEMENTS_FOR_ONE_WARP = 512
 
+Tiles = set[tirx.Buffer]
+
 
 class Releaser(enum.Enum):
     WARPGROUP = "only wgmma read the slot, and its wait speaks for the whole warpgroup"
     WARP = "threads touched the slot, so each warp speaks for itself"
-    THREAD = "threads also filled the slot, and compute-sanitizer follows that only if each reader arrives itself"
+    THREAD = "threads filled the slot, as compute-sanitizer follows only if each reader arrives; or it may go unused"
     STORE_ISSUER = "a TMA store read the slot last, behind a barrier that every thread's access came before"
 
 
@@ -83,8 +86,11 @@ def plan_releases(body: tirx.Stmt) -> dict[tirx.Buffer, Release]:
         widest = max(axes, key=lambda axis: axis[1], default=(1, 1))
         is_whole_cluster = widest[0] == 1 and all(stride * count <= widest[1] for stride, count in axes)
         by = _releaser([step for step in steps if loaded_tile(step) is None])
-        if not _is_always_used(tiles, body):
-            by = Releaser.WARP  # with no use to hold the warps together, one of them could miss a phase at its wait
+        if not _follows_each_wait(_surely_uses, tiles, body):
+            # With no use to hold the threads together, one of them could miss a phase at its wait. A slot that outlasts
+            # a loop is released so seldom that each can arrive, which needs no barrier.
+            is_seldom = by is Releaser.WARPGROUP and not axes and _follows_each_wait(_has_using_loop, tiles, body)
+            by = Releaser.THREAD if is_seldom else Releaser.WARP
         if _is_passed_between_threads(steps):
             by = Releaser.THREAD
         plans[pointee(release.empty).source] = Release(by, (widest,) if axes and is_whole_cluster else tuple(axes))
@@ -97,20 +103,25 @@ def _is_passed_between_threads(steps: list[tirx.Stmt]) -> bool:
     return any(variables(nest) & filled for nest in nests if loaded_tile(nest) is None)
 
 
-def _is_always_used(tiles: set[tirx.Buffer], body: tirx.Stmt) -> bool:
-    """Whether each wait for these tiles is sure to be followed by an mma or a store that reads them."""
-
+def _follows_each_wait(test: Callable[[tirx.Stmt, Tiles], bool], tiles: Tiles, body: tirx.Stmt) -> bool:
     def is_wait(step: tirx.Stmt) -> bool:
         waits = [wait for leaf in leaves(step) if (wait := ops.ChannelWait.match(leaf))]
         is_plain = isinstance(step, tirx.AttrStmt) and step.attr_key == SYNC
         return is_plain and any(variables(list(wait.tiles)) & tiles for wait in waits)
 
-    def uses(step: tirx.Stmt) -> bool:
-        if isinstance(step, tirx.For) and not is_tile_op(step):
-            return (constant(step.extent) or 0) > 0 and any(map(uses, statements(step.body)))
-        return bool((TileMma.match(step) or TileStore.match(step)) and variables(step) & tiles)
+    after_waits = (steps[at:] for steps in scopes(body) for at, step in enumerate(steps) if is_wait(step))
+    return all(any(test(step, tiles) for step in rest) for rest in after_waits)
 
-    return all(any(map(uses, steps[at:])) for steps in scopes(body) for at, step in enumerate(steps) if is_wait(step))
+
+def _surely_uses(step: tirx.Stmt, tiles: Tiles) -> bool:
+    """In an mma or a store."""
+    if isinstance(step, tirx.For) and not is_tile_op(step):
+        return (constant(step.extent) or 0) > 0 and any(_surely_uses(inner, tiles) for inner in statements(step.body))
+    return bool((TileMma.match(step) or TileStore.match(step)) and variables(step) & tiles)
+
+
+def _has_using_loop(step: tirx.Stmt, tiles: Tiles) -> bool:
+    return any(constant(loop.extent) is None and variables(loop) & tiles for loop in find(step, tirx.For))
 
 
 def _releaser(users: list[tirx.Stmt]) -> Releaser:
