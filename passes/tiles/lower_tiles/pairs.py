@@ -43,7 +43,7 @@ class PairDecoder:
     def decode(self, value: ir.Expr) -> ir.Expr | None:
         """The packed pair, or None unless `value` is 16-bit arithmetic on some small whole number from memory."""
         has_field = any(find(each, ir.TensorLoad) and self._fits(each) for each in find(value, tirx.Cast))
-        return self._rounded(value) if has_field else None
+        return self._rounded(value) if has_field else self.word_of(value)
 
     def _rounded(self, value: Any) -> ir.Expr | None:
         """`value`, rounded to 16 bits."""
