@@ -1,4 +1,7 @@
-"""The kernel before ours lets it start at once, sleeps, and only then writes what ours reads."""
+"""The kernel before ours lets it start at once, sleeps, and only then writes what ours reads.
+
+As a program, it runs chains of overlapping launches, for compute-sanitizer to watch.
+"""
 
 import pytest
 import tvm_ffi
@@ -81,23 +84,47 @@ def test_every_route_overlaps_and_waits(route, late, graph, tmp_path):
     assert not sees_late_write(exported(hasty, "hasty.so"), arguments, arguments[late], graph)
 
 
-def test_a_chain_gives_the_same_bits_beside_a_busy_stream():
-    sch = schedules.matmul(None, 512, 512, "float16")
+CHAINS = ["tile=128x128 cluster=2x1 persistent", "tile=64x128 stream_k split_k=4", "tile=64x64 split_k=2"]
+
+
+def chain_of(config):
+    """Four products with nothing between them, and what they give when their launches do not overlap."""
+    sch = schedules.matmul(700, 512, 512, "float16", config=config)
     overlapped = tirlower.build(sch)
     serial = tirlower.build(sch, pipeline=tirlower.default_pipeline().without("OverlapLaunches"))
-    x, w, noise, *buffers = halves((700, 512), (512, 512), (4096, 4096), (700, 512), (700, 512))
+    assert "griddepcontrol" in overlapped.source and "griddepcontrol" not in serial.source
+    x, w, *buffers = halves((700, 512), (512, 512), (700, 512), (700, 512))
     w /= 512**0.5
 
-    def chain(kernel):
+    def run(kernel=overlapped):
         kernel(x, w, buffers[0])
         for step in range(3):  # each overwrites what the one before still reads
             kernel(buffers[step % 2], w, buffers[1 - step % 2])
         return buffers[1]
 
-    want, busy, wrong = chain(serial).clone(), torch.cuda.Stream(), torch.zeros((), device="cuda")
-    for run in range(1000):
-        if run % 4 == 0:
-            with torch.cuda.stream(busy):
+    want = run(serial).clone()
+    torch.testing.assert_close(want, x @ w.T @ w.T @ w.T @ w.T, rtol=0.02, atol=0.02)
+    return run, want
+
+
+@pytest.mark.parametrize("config", CHAINS)
+def test_a_chain_gives_the_same_bits_beside_a_busy_stream(config):
+    (run, want), (noise,) = chain_of(config), halves((2048, 2048))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # from Python, each would end before the next is launched
+        result = run()
+    busy, wrong = torch.cuda.Stream(), torch.zeros((), device="cuda")
+    for _ in range(1000):
+        with torch.cuda.stream(busy):
+            for _ in range(4):
                 noise @ noise
-        wrong += (chain(overlapped) != want).sum()
+        result.fill_(float("nan"))
+        graph.replay()
+        wrong += (result != want).sum()
     assert wrong.item() == 0
+
+
+if __name__ == "__main__":
+    for each in CHAINS:
+        run, want = chain_of(each)
+        assert torch.equal(run(), want), each
+    print("all ran")
