@@ -3,7 +3,8 @@
 A band is a few rows of tiles, walked column by column and in alternate directions, so the tiles in flight at one time
 share their operands in L2. A tile's position is its number in that order. A guard that does not depend on the column is
 tested for a whole band at once, one row to a lane, and the dead rows have no position: otherwise the CTAs that drew
-them would idle while others queue.
+them would idle while others queue. Without such a guard the bands are evened out, because a last band of a row or two
+would read the whole of the other operand for little work.
 """
 
 from collections.abc import Callable
@@ -42,7 +43,7 @@ class Walk:
     outer: Axis
     rows: Axis  # the banded axis
     columns: Axis
-    band: int
+    band: ir.Expr  # its height
     tiles: ir.Expr  # live or not
     live: ir.Expr | None  # of a row
     body: tirx.Stmt
@@ -65,7 +66,10 @@ class Walk:
         live, body = _split_guard(groups.kernel.body, {columns.var, groups.rank})
         body = substitute(tirx.AttrStmt(0, TILE, 0, body), {groups.rank: cta % groups.size})
         tiles = context.facts.simplify(outer.extent * rows.extent * columns.extent)
-        return Walk(groups, outer, rows, columns, max(height // groups.sizes[tag], 1), tiles, live, body, cta, workers)
+        band = int32(max(height // groups.sizes[tag], 1))
+        if live is None and constant(band) != 1:
+            band, groups = _evened(band, rows.extent, groups, context)
+        return Walk(groups, outer, rows, columns, band, tiles, live, body, cta, workers)
 
     @property
     def worker(self) -> ir.Expr:
@@ -129,10 +133,8 @@ class Walk:
                 outer, position = divide(position, rows * columns)
             band = declare("band", divide(position, self.band * columns)[0], steps)
             within = declare("within_band", position - band * (self.band * columns), steps)
-            if (known := constant(rows)) is not None and (known % self.band == 0 or known < self.band):
-                height = int32(min(known, self.band))
-            else:
-                height = tirx.min(rows - band * self.band, self.band)
+            is_whole = constant(rows) is not None and constant(rows % self.band) == 0
+            height = self.band if is_whole else tirx.min(rows - band * self.band, self.band)
             column, row = divide(within, height)
             return sequence([*steps, self._visit(outer, band * self.band + row, column, band)])
 
@@ -174,6 +176,16 @@ class Walk:
         )
         each_band = sequence([*scan, tiles, assign(position, position - height * columns), advance])
         return sequence([*start, tirx.While(outer < self.outer.extent, each_band)])
+
+
+def _evened(band: ir.Expr, rows: ir.Expr, groups: Groups, context: Context) -> tuple[ir.Expr, Groups]:
+    """The height, near to `band`, that leaves no short band at the end. The host works it out, if it must wait."""
+    height = context.facts.simplify(tirx.max(tirx.ceildiv(rows, tirx.max((rows + band // 2) // band, 1)), 1))
+    if constant(height) is not None:
+        return height, groups
+    var = tirx.Var("band_height", "int32")
+    host = (*groups.kernel.host, tirx.Bind(var, OnHost(height).expr()))
+    return var, replace(groups, kernel=replace(groups.kernel, host=host))
 
 
 def _split_guard(body: tirx.Stmt, varying: set[tirx.Var]) -> tuple[ir.Expr | None, tirx.Stmt]:

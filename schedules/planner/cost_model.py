@@ -249,7 +249,7 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, work: _Work)
     b = size(problem.n, choice.evict_b, work.tiles_m > choice.cluster_m, (choice.cluster_n > 1) | ~along_m)
     (kept, streamed), (tiles_along, tiles_across) = oriented(a, b), oriented(work.tiles_m, work.tiles_n)
     kept_tile, streamed_tile = oriented(choice.tile_m, choice.tile_n)
-    band = minimum(choice.band, tiles_along)
+    band = np.ceil(tiles_along / maximum(np.round(tiles_along / choice.band), 1))
     strip = band * kept_tile * work.row_bytes
     wave = minimum(np.ceil(work.ctas / band), tiles_across) * streamed_tile * work.row_bytes
     kept_reads = 1 + maximum(band * tiles_across / work.ctas - 1, 0) * _miss_rate(strip + wave, machine)

@@ -24,7 +24,7 @@ _MMA_COLUMNS = (*range(256, 128, -16), *range(128, 8, -8))
 _CLUSTER_SIDES = (1, 2, 4, 8)
 _ENOUGH_STAGES = 4  # no staging is worth a shallower ring
 _MAX_STAGES = 12
-_MAX_CHUNKS = 8  # the epilogue's code is written out once for each
+_MAX_CHUNKS = 13  # the epilogue's code is written out once for each
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _LEAST_STEPS_IN_A_PART = 4
 _SHORT_STEP_ELEMENTS = 64 * 64  # a tile of no more than this may take twice the depth, to halve its waits
@@ -104,8 +104,8 @@ class Space:
         defers = table.defer_stores & (~one_wave | ("defer_stores" in self.wanted))
         walks = ~(one_wave & problem.static_tiles) | problem.grouped | table.ping_pong | table.stream_k | defers
 
-        # The tiles in flight should form a square of the output, in bands of about equal height. Neighbours in a band
-        # share the other operand, so a product with few columns is banded across them.
+        # The tiles in flight should form a square of the output. Neighbours in a band share the other operand, so a
+        # product with few columns is banded across them.
         few_columns = (problem.n < problem.m) & (tiles_n**2 * table.tile_n < hardware.SM_COUNT * table.tile_m / 2)
         axis = np.asarray(self.wanted.get("band_axis", np.where(few_columns, "n", "m")))
         pairs = (
@@ -117,8 +117,6 @@ class Space:
         band = square = np.sqrt(hardware.SM_COUNT * aspect)
         if problem.grouped:
             band = np.minimum(square, np.maximum(along, _LEAST_GROUPED_BAND))
-        elif problem.static_tiles:
-            band = np.ceil(along / np.maximum(np.round(along / square), 1))
 
         def hint(readers: Any, sharers: Any, own: Any, other: Any) -> Any:
             """An operand that is read once, or by CTAs that all run together, need not push anything out of L2."""
