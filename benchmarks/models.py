@@ -1,24 +1,24 @@
-"""Whole layers of models against `torch.compile`, in service.
+"""Whole layers of models against `torch.compile`, in service, and eager calls against torch's.
 
-python -m benchmarks.models                  # every case
-python -m benchmarks.models 128 qwen3_moe    # a number is the Llama block of benchmarks.llama_block at so many tokens
+python -m benchmarks.models                  # measure, and write the figures of docs/torch.md
+python -m benchmarks.models --save FILE      # or keep them, for --load FILE to write
 
-A named model has two layers, no vocabulary head, and one sequence of 4,096 tokens in bfloat16. Its peer is the faster
-of two: causal `scaled_dot_product_attention` with no mask tensor, by torch's choice of kernel and by cuDNN's.
+The block is that of benchmarks.llama_block. A named model has two layers, no vocabulary head, and one sequence of 4,096
+tokens in bfloat16. Its peer is the faster of two: causal `scaled_dot_product_attention` with no mask tensor, by torch's
+choice of kernel and by cuDNN's.
 
 Each case compiles in a process of its own. When all are ready, they take turns on the GPU.
 """
 
-import argparse
 import contextlib
 import copy
 import functools
 import multiprocessing
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import tvm
@@ -28,18 +28,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tirlower.relax
 import tirlower.torch
-from benchmarks import llama_block
+from benchmarks import llama_block, overheads, pages
 from tirlower.tuning.timing import in_service
 
-Sides = dict[str, Callable[[], Any]]
-
+_PAGE = Path(__file__).parent.parent / "docs" / "torch.md"
 _TOKENS = 4096
 _MODELS: dict[str, dict[str, Any]] = {
-    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
-    "qwen3_moe": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_key_value_heads": 4, "vocab_size": 151936}
-    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "Llama-3-8B": {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    | {"vocab_size": 128256},
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
+    | {"num_key_value_heads": 4, "vocab_size": 151936, "num_experts": 128, "num_experts_per_tok": 8}
+    | {"norm_topk_prob": True},
 }
-_CASES = ["1", "128", "1001", "4096", *_MODELS]
+_BLOCK_TOKENS = (1, 128, 1001, 4096)
+# The leading axes of x, N and K. Between them they take a plain grid, a persistent one, and scratch memory.
+_EAGER_SHAPES = [((128,), 2048, 2048), ((1, 1), 2048, 2048), ((16,), 4096, 14336), ((1, 1100), 4096, 4096)]
+
+
+class Case(NamedTuple):
+    sides: dict[str, Callable[[], Any]]  # torch's are named "torch..."
+    exact: Callable[[], Any]  # in float32
 
 
 def block(x: Any, first_gain: Any, qkv: Any, out: Any, second_gain: Any, gate_up: Any, down: Any) -> Any:
@@ -53,7 +61,7 @@ def block(x: Any, first_gain: Any, qkv: Any, out: Any, second_gain: Any, gate_up
     return x + functional.linear(functional.silu(gate) * up, down)
 
 
-def block_sides(tokens: int, library: Path) -> tuple[Sides, Any]:
+def block_case(tokens: int, library: Path) -> Case:
     tensors = [torch.randn(1, tokens, llama_block.HIDDEN, device="cuda").half(), *llama_block.random_weights("cuda")]
     arguments, main = list(map(tvm.runtime.from_dlpack, tensors)), functools.cache(lambda: llama_block.load(library))
 
@@ -62,13 +70,13 @@ def block_sides(tokens: int, library: Path) -> tuple[Sides, Any]:
             return main()(*arguments)
 
     sides = {
-        side: functools.partial(torch.compile(block, backend=backend, fullgraph=True), *tensors)
+        side: functools.partial(torch.compile(block, backend=backend, fullgraph=True, dynamic=False), *tensors)
         for side, backend in [("torch", "inductor"), ("back end", "tirlower")]
     }
-    return sides | {"Relax": through_relax}, llama_block.reference(*tensors)
+    return Case(sides | {"Relax": through_relax}, lambda: llama_block.reference(*tensors))
 
 
-def model_sides(kind: str) -> tuple[Sides, Any]:
+def model_case(name: str) -> Case:
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -77,15 +85,15 @@ def model_sides(kind: str) -> tuple[Sides, Any]:
     # With no mask function under its name, it gets no mask tensor, which would cost it its fastest kernels.
     transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 8192}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **_MODELS[kind])
+    config = transformers.AutoConfig.for_model(**sizes, **_MODELS[name])
     with torch.device("cuda"):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     ids = torch.randint(config.vocab_size, (1, _TOKENS), device="cuda")
 
-    def variant(attention: str, experts: str) -> Any:
-        other = copy.deepcopy(model)
+    def variant(attention: str, experts: str, share_weights: bool = True) -> Any:
+        other = copy.deepcopy(model, {id(each): each for each in model.parameters() if share_weights})
         other.set_attn_implementation(attention)
-        if "num_experts" in _MODELS[kind]:
+        if "num_experts" in _MODELS[name]:
             other.set_experts_implementation(experts)
         return other
 
@@ -103,64 +111,87 @@ def model_sides(kind: str) -> tuple[Sides, Any]:
         "torch, cuDNN": side("unmasked", "grouped_mm", "inductor", lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)),
         "back end": side("tirlower", "tirlower", "tirlower"),
     }
-    return sides, variant("unmasked", "eager").float()(ids).last_hidden_state
+    return Case(sides, lambda: variant("unmasked", "eager", share_weights=False).float()(ids).last_hidden_state)
+
+
+def errors_of(case: Case) -> dict[str, float]:
+    want = case.exact()
+    results = ((side, torch.from_dlpack(call()).float()) for side, call in case.sides.items())
+    return {side: float((got - want).norm() / want.norm()) for side, got in results}
+
+
+def seconds_of(case: Case) -> dict[str, float]:
+    return in_service({side: [call] for side, call in case.sides.items()})
 
 
 @torch.no_grad()
-def run_case(case: str, library: Path, ready: Any, turn: Any, kernels: bool) -> str:
+def _run_case(name: int | str, library: Path, ready: Any, turn: Any) -> dict[str, Any]:
     try:
         torch.manual_seed(0)
-        sides, want = model_sides(case) if case in _MODELS else block_sides(int(case), library)
-        for side in sides.keys() - {"Relax"}:
-            sides[side]()
+        case = model_case(name) if isinstance(name, str) else block_case(name, library)
+        for side in case.sides.keys() - {"Relax"}:
+            case.sides[side]()
     finally:
         ready.wait()
     with turn:
-        errors = {side: (torch.from_dlpack(call()).float() - want).norm() / want.norm() for side, call in sides.items()}
-        seconds = in_service({side: [call] for side, call in sides.items()})
-        profiles = [f"\n{side}: {kernel_times(call)}" for side, call in sides.items() if kernels]
-    peer = min(time for side, time in seconds.items() if side.startswith("torch"))
-    rows = [f"| {case} | {side} | {errors[side]:.1e} | {t * 1e6:.0f} | {peer / t:.3f} |" for side, t in seconds.items()]
-    return "\n".join([*rows, *profiles])
+        return {"case": name, "errors": errors_of(case), "seconds": seconds_of(case)}
 
 
-def kernel_times(call: Callable[[], Any]) -> str:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    launches = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return ", ".join(f"{event.name[:32]} {event.time_range.elapsed_us():.0f}" for event in launches)
+def eager_calls(lead: tuple[int, ...], n: int, k: int) -> dict[str, Callable[[], object]]:
+    x, weight, bias = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in [(*lead, k), (n, k), (n,)])
+    transposed = weight.T
+    return {
+        "`matmul`": lambda: tirlower.torch.matmul(x, transposed),
+        "`torch.matmul`": lambda: torch.matmul(x, transposed),
+        "`linear` with a bias": lambda: tirlower.torch.linear(x, weight, bias),
+        "`F.linear`": lambda: functional.linear(x, weight, bias),
+    }
 
 
-def export_block(path: Path) -> None:
-    with ProcessPoolExecutor(6, multiprocessing.get_context("fork")) as pool:  # workers never use the GPU
+def export_block(path: Path, workers: int = 6) -> None:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:  # workers never use the GPU
         target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
         pipeline = tirlower.relax.pipeline(executor=pool)
         tvm.compile(llama_block.block(static=False), target, relax_pipeline=pipeline).export_library(str(path))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=_CASES)
-    parser.add_argument("--kernels", action="store_true", help="also show the microseconds of each kernel")
-    options, context = parser.parse_args(), multiprocessing.get_context("spawn")
+def measure() -> dict[str, Any]:
+    names: list[int | str] = [*_BLOCK_TOKENS, *_MODELS]
     with (
         tempfile.TemporaryDirectory(prefix="tirlower-") as folder,
         multiprocessing.get_context("fork").Manager() as manager,
-        ProcessPoolExecutor(len(options.cases), context) as pool,
+        ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool,
     ):
-        library, ready, turn = Path(folder) / "block.so", manager.Barrier(len(options.cases) + 1), manager.Lock()
-        runs = [pool.submit(run_case, case, library, ready, turn, options.kernels) for case in options.cases]
+        library, ready, turn = Path(folder) / "block.so", manager.Barrier(len(names) + 1), manager.Lock()
+        runs = [pool.submit(_run_case, name, library, ready, turn) for name in names]
         try:
-            if set(options.cases) - _MODELS.keys():
-                export_block(library)
+            export_block(library)
         finally:
             ready.wait()
-        print("| Case | Side | Error | Microseconds | Speed over torch |\n|---|---|---|---|---|")
-        for run in as_completed(runs):
-            print(run.exception() or run.result(), flush=True)
-    raise SystemExit(any(run.exception() for run in runs))
+        cases = [run.result() for run in runs]
+    eager = [{"shape": shape, "seconds": overheads.host_seconds(eager_calls(*shape))} for shape in _EAGER_SHAPES]
+    return {"cases": cases, "eager": eager}
+
+
+def markdown(results: dict[str, Any]) -> str:
+    def model_row(case: int | str, errors: dict[str, float], seconds: dict[str, float]) -> list[str]:
+        peer = min((side for side in seconds if side.startswith("torch")), key=seconds.__getitem__)
+        ours = [
+            f"{seconds[peer] / seconds[side]:.3f}x | {errors[side]:.1e}" if side in seconds else " | "
+            for side in ("back end", "Relax")
+        ]
+        name, tokens = (f"{case}, two layers", _TOKENS) if isinstance(case, str) else ("Llama block", case)
+        return [name, str(tokens), f"{seconds[peer] * 1e6:.0f}", f"{errors[peer]:.1e}", *ours]
+
+    def eager_row(shape: Any, seconds: dict[str, float]) -> list[str]:
+        lead, n, k = shape
+        return [str([*lead, k]), str(n), *(f"{each * 1e6:.1f}" for each in seconds.values())]
+
+    header = ["Case", "Tokens", "`torch.compile`, µs", "Error", "The back end", "Error", "Relax", "Error"]
+    models = pages.table(header, [model_row(**each) for each in results["cases"]])
+    header = ["Host µs, with x of shape", "N", *results["eager"][0]["seconds"]]
+    return f"{models}\n\n{pages.table(header, [eager_row(**each) for each in results['eager']])}"
 
 
 if __name__ == "__main__":
-    main()
+    pages.main(__doc__, _PAGE, measure, markdown)

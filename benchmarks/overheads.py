@@ -11,11 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 
 import tirlower
 from tirlower import schedules
 from tirlower.runtime.device import why_no_gpu
+
+_ROUNDS, _CALLS = 21, 100
 
 
 def time_one_build() -> None:
@@ -45,42 +48,36 @@ def report_builds(repeats: int) -> None:
     print(f"  cache hit  {hit * 1e3:7.0f} ms  ({build / hit:.0f}x faster)")
 
 
-def report_calls() -> None:
+def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """The median of each call over interleaved rounds, each too short to fill the launch queue."""
     import torch
 
-    from tirlower.torch import linear, matmul
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    with torch.no_grad():
+        for _ in range(_ROUNDS):
+            for name, call in calls.items():
+                torch.cuda.synchronize()
+                samples[name].append(timeit.timeit(call, number=_CALLS) / _CALLS)
+    return {name: statistics.median(each) for name, each in samples.items()}
 
-    def microseconds(call: Callable[[], object], calls: int = 200) -> float:
-        samples = []
-        for _ in range(21):  # too few calls at a time to fill the launch queue
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            samples.append((time.perf_counter() - start) / calls * 1e6)
-        return statistics.median(samples)
+
+def report_calls() -> None:
+    import torch
 
     size = 2048
     a, b, c = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     static, dynamic = (tirlower.build(schedules.matmul(m, size, size)) for m in (size, None))
-    module, transposed, token, bias = static.module.main, b.T, a[None, :1], a[0]
-    print(f"host time of a call, {torch.cuda.get_device_name()}")
-    for name, call in {
+    module, transposed = static.module.main, b.T
+    calls: dict[str, Callable[[], object]] = {
         "kernel": lambda: static(a, b, c),
         "kernel, dynamic M": lambda: dynamic(a, b, c),
         "kernel, sm_count=64": lambda: static(a, b, c, sm_count=64),
         "TVM's packed call alone": lambda: module(a, b, c),
         "torch.mm, into a tensor": lambda: torch.mm(a, transposed, out=c),
-        "tirlower.torch.matmul": lambda: matmul(a, transposed),
-        "torch.ops.tirlower.matmul": lambda: torch.ops.tirlower.matmul(a, transposed),
-        "torch.matmul": lambda: torch.matmul(a, transposed),
-        "tirlower.torch.matmul, 3 axes": lambda: matmul(token, transposed),
-        "torch.matmul, 3 axes": lambda: torch.matmul(token, transposed),
-        "tirlower.torch.linear": lambda: linear(token, b, bias),
-        "F.linear": lambda: torch.nn.functional.linear(token, b, bias),
-    }.items():
-        with torch.no_grad():
-            print(f"  {name:32}{microseconds(call):6.1f} us")
+    }
+    print(f"host time of a call, {torch.cuda.get_device_name()}")
+    for name, seconds in host_seconds(calls).items():
+        print(f"  {name:32}{seconds * 1e6:6.1f} us")
 
 
 def main() -> None:

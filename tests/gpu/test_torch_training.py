@@ -66,3 +66,30 @@ def test_the_back_end_trains(dynamic, mode):
         want = with_gradients(exact, exact.parameters(), x.float())
         assert_near(with_gradients(ours, model.parameters(), x), want, 1e-2)
     assert [decision.taken for decision in account()] == [True] * 9
+
+
+@pytest.mark.filterwarnings("ignore:Attention runs on torch's kernels")
+def test_twenty_steps_of_a_model_with_experts_follow_torch_s_loss():
+    transformers = pytest.importorskip("transformers")
+    import tirlower.torch.transformers  # noqa: F401
+
+    sizes = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 1, "head_dim": 64, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    ids = torch.arange(4 * 64, device="cuda").view(4, 64).square() % 251
+
+    def losses(wrap, **implementations):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("qwen3_moe", **sizes, use_cache=False)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **implementations).cuda()
+        forward, optimiser = wrap(model), torch.optim.AdamW(model.parameters(), lr=1e-3)
+        for _ in range(20):
+            optimiser.zero_grad()
+            (loss := forward(ids, labels=ids).loss).backward()
+            optimiser.step()
+            yield loss.item()
+
+    theirs = list(losses(lambda model: model))
+    registries = {"attn_implementation": "tirlower", "experts_implementation": "tirlower"}
+    ours = list(losses(lambda model: torch.compile(model, backend="tirlower", fullgraph=True), **registries))
+    assert ours[-1] < ours[0] / 2
+    assert ours == pytest.approx(theirs, rel=0.03)

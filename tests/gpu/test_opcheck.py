@@ -1,0 +1,56 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+from tests.torch.layers import layer  # noqa: E402
+from tirlower import schedules  # noqa: E402
+from tirlower.torch import gates  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+OPS, N, K = torch.ops.tirlower, 128, 256
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def trained(*shapes):
+    return [normal(*shape).requires_grad_() for shape in shapes]
+
+
+def grouped():
+    return [normal(70, K), normal(2, N, K), torch.tensor([30, 70], dtype=torch.int32, device="cuda")]
+
+
+def experts():
+    return layer(70, K, N, 4, 2, "uniform", device="cuda")
+
+
+def experts_backward():
+    out, saved = OPS.experts_saving(*experts(), gates.SWIGLU)
+    return [out, *experts(), saved, gates.SWIGLU, [True] * 4]
+
+
+def experts_fp8():
+    x, *matrices, ids, weights = experts()
+    values, scales = zip(*map(schedules.quantize_blocks, matrices))
+    return [x, *values, ids, weights, *scales, gates.SWIGLU]
+
+
+SAMPLES = {
+    "attention": lambda: [normal(2, 70, 4, 64), normal(2, 70, 2, 64), normal(2, 70, 2, 64), None, True],
+    "experts": experts,
+    "experts_saving": lambda: [*experts(), gates.SWIGLU],
+    "experts_backward": experts_backward,
+    "experts_fp8": experts_fp8,
+    "fused_matmul": lambda: [normal(70, K), normal(N, K).T, [normal(N)], "add %0 %1; store_bfloat16 %2"],
+    "grouped_gemm": lambda: [*grouped(), None, None, "offsets"],
+    "grouped_gemm_backward": lambda: [normal(70, N), *grouped(), True],
+    "linear": lambda: trained((2, 35, K), (N, K), (N,)),
+    "matmul": lambda: trained((2, 35, K), (K, N)),
+    "outer_sum": lambda: trained((70, N), (70, K)),
+}
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_every_operator_passes_opcheck(name):
+    assert set(torch.library.opcheck(getattr(OPS, name), tuple(SAMPLES[name]())).values()) == {"SUCCESS"}
