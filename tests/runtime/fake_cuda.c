@@ -82,6 +82,7 @@ CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, 
   if (count) *count = 0;
   return *status = fake_capture != 0, *id = fake_capture, 0;
 }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = fake_capture != 0, 0; }
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) { return *id = (size_t)stream, 0; }
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) { return *address = 0x7e0000000000, 0; }
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return *stream = (void*)5, 0; }

@@ -22,11 +22,14 @@ _lock = threading.Lock()
 @tvm_ffi.register_global_func(COUNTERS, override=True)
 def counters(device: int, nbytes: int) -> int:
     driver, stream = bindings(), current_stream(device)
-    status, capture, *_ = call(driver.cuStreamGetCaptureInfo, stream)
-    # A handle may stand for a stream of each thread, or outlive its stream. An id does neither.
-    key = (
-        (device, nbytes, stream, int(capture)) if status else (device, nbytes, int(call(driver.cuStreamGetId, stream)))
-    )
+    if call(driver.cuStreamIsCapturing, stream):
+        key: tuple[int, ...] = (device, nbytes, stream, int(call(driver.cuStreamGetCaptureInfo, stream)[1]))
+    else:  # A handle may stand for a stream of each thread, or outlive its stream. An id does neither.
+        key = (device, nbytes, int(call(driver.cuStreamGetId, stream)))
+    return _sets.get(key) or _new_set(key, device, nbytes)
+
+
+def _new_set(key: tuple[int, ...], device: int, nbytes: int) -> int:
     with _lock:
         if key not in _sets:
             if not _unused.get((device, nbytes)):

@@ -20,16 +20,19 @@ def bindings() -> ModuleType:
 
 def call(function: Any, *arguments: Any) -> Any:
     """Call one of the bindings' functions, and return its result or results, if it has any."""
-    status, *results = function(*arguments)
-    if status and status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+    returned = function(*arguments)
+    if not (status := returned[0]):
+        return returned[1] if len(returned) == 2 else returned[1:] or None
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise DeviceError(f"The GPU is out of memory: {function.__name__} failed. Free some, or use smaller tensors.")
-    if status:
-        raise DeviceError(f"{function.__name__} failed with {status.name}. It needs a GPU in working order.")
-    return results[0] if len(results) == 1 else results or None
+    raise DeviceError(f"{function.__name__} failed with {status.name}. It needs a GPU in working order.")
 
 
 def current_stream(device: int) -> int:
-    return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device)))
+    return int(tvm_ffi.get_raw_stream(_cuda_device(device)))
+
+
+_cuda_device = functools.cache(functools.partial(tvm_ffi.device, "cuda"))
 
 
 @contextlib.contextmanager

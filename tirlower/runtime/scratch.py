@@ -21,20 +21,25 @@ RELEASE = "tirlower.release"
 
 @tvm_ffi.register_global_func(ALLOCATE, override=True)
 def allocate(device: int, nbytes: int) -> int:
-    nbytes, torch = max(nbytes, 1), sys.modules.get("torch")
-    tensors = [value for value in CALL.arguments if isinstance(value, torch.Tensor)] if torch else []
-    if torch and tensors:
-        try:
-            block = tensors[0].new_empty(nbytes, dtype=torch.uint8)
-        except torch.OutOfMemoryError as error:
-            CALL.failure = error
-            raise
-        address = int(block.data_ptr())
-        CALL.borrowed[address] = lambda: block  # it is freed with its last reference
-        return address
+    nbytes = max(nbytes, 1)
+    torch: Any = sys.modules.get("torch")
+    for value in CALL.arguments if torch else ():
+        if isinstance(value, torch.Tensor):
+            return _from_torch(torch, value, nbytes)
     driver, stream = bindings(), current_stream(device)
     address = int(call(driver.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream))
     CALL.borrowed[address] = functools.partial(call, driver.cuMemFreeAsync, address, stream)
+    return address
+
+
+def _from_torch(torch: Any, like: Any, nbytes: int) -> int:
+    try:
+        block = like.new_empty(nbytes, dtype=torch.uint8)
+    except torch.OutOfMemoryError as error:
+        CALL.failure = error
+        raise
+    address: int = block.data_ptr()
+    CALL.borrowed[address] = lambda: block  # it is freed with its last reference
     return address
 
 
