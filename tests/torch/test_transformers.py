@@ -82,6 +82,23 @@ def test_what_our_kernels_do_not_cover_goes_to_torch_with_one_warning(launches):
         assert all(cause in message for cause, message in zip(causes, messages, strict=True))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 0.05, "sliding_window": 20}, "a soft cap"),
+        ("xglm", {"ffn_dim": 32}, "does not use transformers' registry"),
+    ],
+)
+def test_attention_that_only_the_model_s_own_code_gets_right(kind, options, cause, launches):
+    model, exact = models(kind, **options)
+    exact.set_attn_implementation("eager")
+    with pytest.warns(tirlower.TirlowerWarning, match=cause):
+        assert_near(model(IDS).logits, exact(IDS).logits)
+    is_real = LEFT_PADDED.bool()
+    assert_near(model(IDS, LEFT_PADDED).logits[is_real], exact(IDS, LEFT_PADDED).logits[is_real])
+
+
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_experts_train_on_our_kernels(is_fused, launches, monkeypatch):
     layers = [model.model.layers[0].mlp.experts for model in models("qwen3_moe", **EXPERTS)]

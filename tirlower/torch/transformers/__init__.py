@@ -4,11 +4,13 @@ A case that our kernels do not cover goes to torch's, with one warning for each 
 """
 
 import functools
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations import moe
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -37,9 +39,12 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The tensors are [batch, heads, length, head_dim], and the result is [batch, length, heads, head_dim]."""
-    for name in ("softcap", "s_aux"):
-        if options.get(name) is not None:
-            raise ArgumentError(f'Neither our attention nor torch\'s takes {name}. Use attn_implementation="eager".')
+    causal = query.shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        # `scaled_dot_product_attention` would drop them.
+        _warn_once("Attention", "it has a soft cap or sinks")
+        bias = masks.as_bias(attention_mask, query, key.shape[2], bool(causal))
+        return _eager_attention_of(module)(module, query, key, value, bias, dropout=dropout, scaling=scaling, **options)
     why = _why_not(query) or _why_no_gradient(query, key, value)
     if attention_mask is not None and not masks.is_compact(attention_mask):
         why = "its mask is not causal or full, less a window, packing and padding at the ends"
@@ -55,10 +60,27 @@ def attend(
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     if attention_mask is not None:
         return masks.attend_under(attention_mask, q, k, v, scaling), None
-    causal = q.shape[1] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if causal:  # with no mask, the first query is level with the first key
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     return attention(q, k, v, causal=bool(causal), scale=scaling), None
+
+
+def _eager_attention_of(module: torch.nn.Module) -> Callable[..., Any]:
+    function = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if function is None:
+        raise ArgumentError(
+            f"{type(module).__name__} has a soft cap or sinks, which neither our attention nor torch's takes, and its "
+            'file has no eager_attention_forward. Use attn_implementation="eager".'
+        )
+    return function
+
+
+def make_mask(**options: Any) -> torch.Tensor | None:
+    """A model that never asks the registry for its attention still asks for its mask, and expects the eager one."""
+    if _has_own_attention(type(options.get("config"))):
+        _warn_once("Attention", "the model does not use transformers' registry of attention")
+        return masking_utils.eager_mask(**options)
+    return masks.make_mask(**options)
 
 
 def run_experts(module: Any, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -118,6 +140,13 @@ def _why_no_gradient(*tensors: torch.Tensor) -> str | None:
 
 
 @torch.compiler.assume_constant_result
+def _has_own_attention(config: type) -> bool:
+    model_file = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
+    is_found = model_file is not None and ".modeling_" in model_file.__name__
+    return is_found and not hasattr(model_file, "ALL_ATTENTION_FUNCTIONS")
+
+
+@torch.compiler.assume_constant_result
 def _gate_text(activation: Any) -> str | None:
     return _traced_gate(activation)
 
@@ -155,5 +184,5 @@ def _warn(message: str) -> None:
 
 
 AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, masks.make_mask)
+AttentionMaskInterface.register(NAME, make_mask)
 moe.ExpertsInterface.register(NAME, run_experts)

@@ -146,3 +146,13 @@ def as_dense(mask: torch.Tensor | None, queries: int, all_keys: int) -> torch.Te
     if reach > _FULL:
         seen = seen & (behind >= 0)
     return seen & (behind < reach - _CAUSAL) if reach > _CAUSAL else seen
+
+
+def as_bias(mask: torch.Tensor | None, query: torch.Tensor, keys: int, causal: bool) -> torch.Tensor | None:
+    """The mask that a model's eager attention adds to its scores. `causal` says what no mask stands for."""
+    seen = as_dense(mask, query.shape[2], keys)
+    if seen is None and causal:
+        seen = query.new_ones(1, 1, query.shape[2], keys, dtype=torch.bool).tril()
+    if seen is None or seen.is_floating_point():
+        return seen
+    return torch.where(seen, query.new_zeros(()), torch.finfo(query.dtype).min)
