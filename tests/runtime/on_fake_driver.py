@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import struct
+import sys
 import threading
 
 import numpy as np
@@ -19,7 +20,9 @@ from tests.passes.shared_memory.memory_helpers import sized_at_launch
 from tirlower import schedules
 from tirlower.driver.nvrtc import compile_cuda
 from tirlower.runtime.call import CALL
-from tirlower.runtime.device import resident_ctas
+from tirlower.runtime.device import capped_ctas
+from tirlower.runtime.launcher import viewing
+from tirlower.runtime.views import View
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 LOG = (ctypes.c_char * 2**16).in_dll(DRIVER, "fake_log")
@@ -196,12 +199,36 @@ def test_one_thread_s_sm_count_does_not_reach_another(monkeypatch):
 
     def ask():
         DRIVER.cuCtxSetCurrent(ctypes.c_void_p(PRIMARY))
-        answers.append(resident_ctas(0, 1))
+        CALL.sm_count = 24
+        answers.append(capped_ctas(0, 1))
 
     other = threading.Thread(target=ask)
     other.start()
     other.join()
-    assert [resident_ctas(0, 1), *answers] == [8, 132]
+    assert [capped_ctas(0, 1), *answers] == [8, 24]
+
+
+def test_a_repeated_call_asks_python_nothing():
+    kernel = tirlower.build(schedules.matmul(1024, 1024, 64, "float16", config="tile=64x64x64 persistent"))
+    tensors, asked = [on_gpu(shape, "float16") for shape in [(1024, 64), (1024, 64), (1024, 1024)]], []
+    DRIVER.cuCtxSetCurrent(ctypes.c_void_p(PRIMARY))
+    kernel(*tensors)
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: asked.append(frame.f_code.co_name) if event == "call" else None)
+    kernel(*tensors)
+    sys.setprofile(None)
+    assert asked == ["__call__", "_run"]
+
+
+def test_a_kernel_sees_tensors_through_views():
+    kernel = tirlower.build(schedules.matmul(None, 128, 64, "float16", config="tile=64x64x64"))
+    a, b, c = (on_gpu(shape, "float16", address=at << 12) for at, shape in enumerate([(6, 64), (128, 64), (6, 128)], 1))
+    launch = viewing(kernel, [View.contiguous(6, 64), View((64, 128), (1, 64)).transposed(), None])
+    stacked, turned = on_gpu((2, 3, 64), "float16"), on_gpu((64, 128), "float16", address=0x2000, strides=(1, 64))
+    driver_calls(kernel, a, b, c)
+    assert driver_calls(launch, stacked, turned, c) == driver_calls(kernel, a, b, c)
+    with pytest.raises(tirlower.ArgumentError, match=r"Argument 1 .* is on the device cuda:1"):
+        launch(stacked, on_gpu((64, 128), "float16", strides=(1, 64), device=1), c)
 
 
 @pytest.mark.parametrize("sm_count", [0, -4, 2.5, "8"])

@@ -95,7 +95,7 @@ def test_rows_sliced_from_a_quantised_pair_are_taken():
 def test_with_no_hint_each_call_gets_the_kernel_for_its_rows(built):
     b, before = torch.zeros(4096, 1024, dtype=torch.bfloat16).T, len(built)
     for rows in (1, 2, 4096):
-        dense._prepare((rows, 1024), (1024, 1), b.dtype, b.shape, b.stride(), b.dtype, None, None, None, None)
+        dense.prepare(False, (rows, 1024), (1024, 1), b.dtype, b.shape, b.stride(), b.dtype)
     few, many = (max(map(int, re.findall(r"m64n(\d+)k16", kernel.source))) for kernel in built[before:])
     assert few < 128 <= many
 

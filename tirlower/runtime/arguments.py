@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tvm_ffi
 
 from tirlower.errors import ArgumentError
 from tirlower.runtime.signature import Extent, Parameter, Signature
+from tirlower.runtime.views import View
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class _Tensor:
     strides: tuple[int, ...]  # in elements
     device: str
     address: int
+
+
+def seen_as(value: Any, view: View | None) -> Any:
+    """What to give `check_arguments` for a tensor that the kernel saw through a view."""
+    tensor = _describe(value, "")
+    return value if view is None or tensor is None else replace(tensor, shape=view.shape, strides=view.strides)
 
 
 def check_arguments(signature: Signature, arguments: Sequence[Any], on_gpu: bool) -> None:
@@ -76,7 +83,7 @@ def _layout_problem(
             return f"has shape {tensor.shape}, but dimension {axis} must be {needed}. {remedy}"
     if 0 in tensor.shape:
         return None
-    strides = parameter.strides or _contiguous(tensor.shape)
+    strides = parameter.strides or View.contiguous(*tensor.shape).strides
     for axis, (wanted, stride) in enumerate(zip(strides, tensor.strides, strict=True)):
         if tensor.shape[axis] > 1 and (needed := _mismatch(wanted, stride, parameter.name, symbols)):
             return (
@@ -107,11 +114,9 @@ def _mismatch(wanted: Extent, actual: int, owner: str, symbols: dict[str, tuple[
     return None if value == actual else f"{wanted} = {value}, as in {source}"
 
 
-def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
-
-
 def _describe(value: Any, wanted: str) -> _Tensor | None:
+    if isinstance(value, _Tensor):
+        return value
     if isinstance(value, np.ndarray):
         if value.ndim and wanted == f"{value.dtype}x{value.shape[-1]}":  # as Tensor.numpy() gives vectors
             strides = tuple(stride // (value.itemsize * value.shape[-1]) for stride in value.strides[:-1])

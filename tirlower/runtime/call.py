@@ -7,7 +7,7 @@ from typing import Any
 
 class _Call(threading.local):
     arguments: tuple[Any, ...] = ()
-    sm_count: int | None = None
+    sm_count: int = 0  # of a call that caps its grid
     failure: Exception | None = None  # of a service, which would lose its class on the way through the host code
 
     def __init__(self) -> None:

@@ -73,14 +73,16 @@ def _primary_context(device: int) -> Any:
 
 
 @tvm_ffi.register_global_func(RESIDENT_CTAS, override=True)
+def capped_ctas(device: int, cluster: int) -> int:
+    return min(resident_ctas(device, cluster), max(CALL.sm_count // cluster, 1) * cluster)
+
+
 def resident_ctas(device: int, cluster: int) -> int:
     """How many CTAs, one to an SM, run at once in clusters of this size: whole clusters, and at least one."""
     key = (int(bindings().cuCtxGetCurrent()[1]), device, cluster)  # a green context has only some of the SMs
-    ctas = _resident.get(key)
-    if ctas is None:
-        ctas = _resident[key] = max(_resident_clusters(device, cluster), 1) * cluster
-    limit = CALL.sm_count
-    return ctas if limit is None else min(ctas, max(limit // cluster, 1) * cluster)
+    if key not in _resident:
+        _resident[key] = max(_resident_clusters(device, cluster), 1) * cluster
+    return _resident[key]
 
 
 def _resident_clusters(device: int, cluster: int) -> int:

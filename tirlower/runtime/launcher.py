@@ -1,19 +1,21 @@
 """Call a compiled program with as little Python as possible on the way."""
 
+import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import tvm_ffi
 
 from tirlower.errors import ArgumentError, DeviceError, TirlowerError
-from tirlower.runtime import counters, scratch  # noqa: F401 (host code calls their functions by name)
-from tirlower.runtime.arguments import check_arguments, check_sm_count
+from tirlower.runtime import scratch  # noqa: F401 (host code calls its functions by name)
+from tirlower.runtime.arguments import check_arguments, check_sm_count, seen_as
 from tirlower.runtime.call import CALL
 from tirlower.runtime.device import why_no_gpu
 from tirlower.runtime.program import Program
+from tirlower.runtime.views import View, viewed
 
 _MAX_GRID_YZ = 65_535
 
@@ -21,52 +23,55 @@ _MAX_GRID_YZ = 65_535
 class Launcher:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._module: tvm_ffi.Module | None = None
-        self._function: Callable[..., Any] | None = None
+        self._functions: dict[bool, Any] = {}  # by whether they heed `sm_count`
         # Once a call has succeeded, calls whose first tensor has the same type need nothing but the compiled code.
         self._direct_type: type | None = None
 
     def __call__(self, *arguments: Any, sm_count: int | None = None) -> None:
         """Launch, without waiting, on the current stream of torch or CuPy. `sm_count` caps a persistent grid."""
-        CALL.sm_count = None if sm_count is None else check_sm_count(sm_count)
+        if sm_count is not None:
+            CALL.sm_count = check_sm_count(sm_count)
+            self._run(functools.partial(self._launch, True), (), *arguments)
+        elif arguments and type(arguments[0]) is self._direct_type:
+            self._run(self._functions[False], (), *arguments)
+        else:
+            self._run(functools.partial(self._launch, False), (), *arguments)
+
+    def _run(self, function: Callable[..., Any], views: Sequence[View | None], *arguments: Any) -> None:
         CALL.arguments = arguments
         try:
-            if arguments and type(arguments[0]) is self._direct_type:
-                self._function(*arguments)  # type: ignore[misc]
-            else:
-                self._launch(arguments)
+            function(*arguments)
         except TirlowerError:
             raise
         except Exception as error:  # compiled code, DLPack and the driver each fail in their own way
-            raise vars(CALL).pop("failure", None) or self._explain(arguments, error) from None
+            seen = tuple(map(seen_as, arguments, views)) or arguments
+            raise vars(CALL).pop("failure", None) or self._explain(seen, error) from None
         finally:
             CALL.arguments = ()
             if CALL.borrowed:
                 CALL.give_back()
 
-    def _launch(self, arguments: tuple[Any, ...]) -> None:
-        function = self._function or self._load(arguments)
+    def _launch(self, capped: bool, *arguments: Any) -> None:
+        function = self._functions.get(capped) or self._load(capped, arguments)
         cupy = sys.modules.get("cupy")
         if cupy is not None and any(isinstance(value, cupy.ndarray) for value in arguments):
             _launch_for_cupy(cupy, function, arguments)
             return
         function(*arguments)
-        if arguments and hasattr(arguments[0], "__dlpack__"):
+        if not capped and arguments and hasattr(arguments[0], "__dlpack__"):
             self._direct_type = type(arguments[0])
 
-    def _load(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    def _load(self, capped: bool, arguments: tuple[Any, ...] | None) -> Any:
         if self.program.entry is None:
             raise TirlowerError("The module has several functions and none is `main`. Call kernel.module[name].")
         if reason := why_no_gpu():
-            if self.program.signature is not None:
+            if self.program.signature is not None and arguments is not None:
                 check_arguments(self.program.signature, arguments, on_gpu=False)
             raise DeviceError(
                 f"The kernel cannot be launched: {reason}. Use an NVIDIA GPU with a driver for CUDA 13, or run on the "
                 "CPU with kernel.simulate and NumPy arrays."
             )
-        self._module = self.program.load()
-        self._function = function = self._module.get_function(self.program.entry)
-        return function
+        return self._functions.setdefault(capped, self.program.load(capped).get_function(self.program.entry))
 
     def _explain(self, arguments: tuple[Any, ...], error: Exception) -> TirlowerError:
         if self.program.signature is not None:
@@ -97,6 +102,12 @@ class Launcher:
         if isinstance(error, TypeError | ValueError | BufferError | OverflowError) or "CUDA" not in message.upper():
             return ArgumentError(f"The kernel refused its arguments: {message}")
         return DeviceError(f"The launch failed, perhaps because of an earlier kernel's fault: {message}")
+
+
+def viewing(kernel: Launcher, views: Sequence[View | None]) -> Callable[..., None]:
+    """The kernel, as a function of tensors that it sees through `views`."""
+    function = kernel._functions.get(False) or kernel._load(False, None)
+    return functools.partial(kernel._run, viewed(function, views), views)
 
 
 def _launch_for_cupy(cupy: ModuleType, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tirlower.runtime.device import ENTER_DEVICE
+from tirlower.runtime.device import ENTER_DEVICE, RESIDENT_CTAS
 from tirlower.runtime.driver_api import bindings, call
+from tirlower.runtime.shortcuts import shortcuts
 from tirlower.runtime.signature import Signature
 
 
@@ -44,14 +45,18 @@ class Program:
             file.write_text(text, encoding="utf-8")
             return tvm_ffi.load_module(str(file), keep_module_alive=False)
 
-    def load(self) -> tvm.runtime.Module:
-        """Needs TVM's CUDA runtime. Each GPU loads the cubin when it first launches a kernel."""
+    def load(self, capped: bool = False) -> tvm.runtime.Module:
+        """Needs TVM's CUDA runtime. Each GPU loads the cubin when it first launches a kernel.
+
+        Only `capped` code heeds a call's `sm_count`, for which it must ask Python at each call.
+        """
         if not self.functions:
             return self.host_module()
         serialized = serialize_cuda_module("cubin", self.functions, self.cubin)
         growing = {name: _register_growing(serialized, name) for name in self.sized_at_launch}
         # TVM's own way to set the device would replace the caller's context, and never put it back.
-        host = self.host_module({"__tvm_set_device": ENTER_DEVICE, **growing})
+        services = shortcuts() | {"__tvm_set_device": shortcuts()[ENTER_DEVICE]}
+        host = self.host_module(services | growing | ({RESIDENT_CTAS: RESIDENT_CTAS} if capped else {}))
         host.import_module(_cuda_module(serialized))
         return host
 

@@ -25,21 +25,21 @@ def allocate(device: int, nbytes: int) -> int:
     torch: Any = sys.modules.get("torch")
     for value in CALL.arguments if torch else ():
         if isinstance(value, torch.Tensor):
-            return _from_torch(torch, value, nbytes)
+            return _from_torch(torch, device, nbytes)
     driver, stream = bindings(), current_stream(device)
     address = int(call(driver.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream))
     CALL.borrowed[address] = functools.partial(call, driver.cuMemFreeAsync, address, stream)
     return address
 
 
-def _from_torch(torch: Any, like: Any, nbytes: int) -> int:
+def _from_torch(torch: Any, device: int, nbytes: int) -> int:
+    """As `torch.cuda.caching_allocator_alloc` does once it has set the device, which here is already current."""
     try:
-        block = like.new_empty(nbytes, dtype=torch.uint8)
+        address: int = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, current_stream(device))
     except torch.OutOfMemoryError as error:
         CALL.failure = error
         raise
-    address: int = block.data_ptr()
-    CALL.borrowed[address] = lambda: block  # it is freed with its last reference
+    CALL.borrowed[address] = functools.partial(torch._C._cuda_cudaCachingAllocator_raw_delete, address)
     return address
 
 

@@ -1,21 +1,21 @@
 """`torch.ops.tirlower.matmul`."""
 
 import functools
+import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tirlower import hardware, schedules
+from tirlower import schedules
 from tirlower.errors import ArgumentError
+from tirlower.hardware import TMA_ALIGNMENT
+from tirlower.runtime.views import View
 from tirlower.torch import dispatch, fused, operators
 from tirlower.torch.operators import FP8, blocks, check_shape, copied
 
 Shape = Sequence[Any]
-
-_transposed = operator.attrgetter("mT")
 
 
 def matmul(
@@ -45,12 +45,11 @@ class _Storage(NamedTuple):
 class _Call(NamedTuple):
     """All that follows from the shapes, strides and types, so that a repeated call decides nothing."""
 
-    kernel: operators.Launch
-    read_a: Callable[[torch.Tensor], torch.Tensor] | None  # gives the operand as the kernel takes it, if that differs
-    read_b: Callable[[torch.Tensor], torch.Tensor] | None
+    launch: Callable[..., None]
+    copy_a: Callable[[torch.Tensor], torch.Tensor] | None
+    copies_b: bool
     scaling: str | None
-    shape: tuple[int, ...]
-    matrix: tuple[int, int] | None  # the result's shape in the kernel, if its leading axes are merged
+    result: View
     dtype: torch.dtype
 
 
@@ -65,23 +64,22 @@ def run(
 ) -> torch.Tensor:
     scales = None if a_scales is b_scales is None else _shapes(a_scales, b_scales)
     # An operand that TMA cannot start on is treated as one with impossible strides.
-    a_strides = None if a.data_ptr() % hardware.TMA_ALIGNMENT else a.stride()
-    b_strides = None if b.data_ptr() % hardware.TMA_ALIGNMENT else b.stride()
-    launch, read_a, read_b, scaling, shape, matrix, dtype = _prepare(
-        a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype, scales, out_dtype, expected_m, config
+    a_strides = None if a.data_ptr() % TMA_ALIGNMENT else a.stride()
+    b_strides = None if b.data_ptr() % TMA_ALIGNMENT else b.stride()
+    launch, copy_a, copies_b, scaling, result, dtype = prepare(
+        a.is_cuda, a.shape, a_strides, a.dtype, b.shape, b_strides, b.dtype, scales, out_dtype, expected_m, config
     )
-    # A result that was itself a view could not be changed in place under autograd.
-    result = a.new_empty(*shape, dtype=dtype)
-    out = result.view(*matrix) if matrix else result
-    a, b = read_a(a) if read_a else a, read_b(b) if read_b else b
+    out = operators.empty(a, result, dtype)
+    a = copy_a(a) if copy_a else a
+    b = copied("b", b.mT) if copies_b else b
     if a_scales is None or b_scales is None:
         launch(a, b, out)
     elif scaling == "tensor":
-        launch(a, a_scales.view(1), b, b_scales.view(1), out)
+        launch(a, a_scales, b, b_scales, out)
     else:
-        a_scales = as_matrix(a_scales) if matrix else a_scales
+        a_scales = a_scales if b.ndim == 3 else as_matrix(a_scales)
         launch(a, operators.scales_for_tma(a_scales), b, b_scales.mT.contiguous(), out)
-    return result
+    return out
 
 
 def _fake(
@@ -98,24 +96,28 @@ def _fake(
 
 
 @functools.lru_cache(operators.REMEMBERED_CALLS)
-def _prepare(
+def prepare(
+    on_gpu: bool,
     a_shape: Shape,
     a_strides: Shape | None,
     a_dtype: torch.dtype,
     b_shape: Shape,
     b_strides: Shape | None,
     b_dtype: torch.dtype,
-    scales: tuple[Shape, Shape] | None,
-    out_dtype: torch.dtype | None,
-    expected_m: int | None,
-    config: str | None,
+    scales: tuple[Shape, Shape] | None = None,
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    config: str | None = None,
 ) -> _Call:
     shape, scaling = _result(a_shape, b_shape, scales)
     dtype = _result_type(a_dtype, b_dtype, scaling, out_dtype)
-    merge, matrix = None, None
+    copy_a: Callable[[torch.Tensor], torch.Tensor] = functools.partial(copied, "a")
+    out = result = View.contiguous(*shape)
     if len(b_shape) == 2 != len(a_shape):
-        a_shape, a_strides, merge = _merged(a_shape, a_strides)
-        matrix = (a_shape[0], shape[-1])
+        if a_strides is not None and (a_strides := _strides_as_matrix(a_shape, a_strides)) is None:
+            copy_a = torch.Tensor.contiguous  # as `reshape` would, with no warning
+        a_shape = (math.prod(a_shape[:-1]), a_shape[-1])
+        out = View.contiguous(a_shape[0], shape[-1])
     # Where either reading fits, K is taken to be contiguous: the layout that is fast for every type.
     operands = (a_shape, a_strides, (False, True)), (b_shape, b_strides, (True, False))
     a, b = (_storage(*operand, strided=False) for operand in operands)
@@ -124,35 +126,32 @@ def _prepare(
     stored = (a or _Storage(False, False), b or _Storage(True, False))
     layout = "".join("T" if operand.transposed else "N" for operand in stored)
     batch, strided = b_shape[0] if len(b_shape) == 3 else None, any(operand.padded for operand in stored)
-    hints = {"expected_m": expected_m, "config": schedules.Config.of(config)}
-    launch = kernel(a_shape[-2], b_shape[-1], b_shape[-2], a_dtype, dtype, layout, batch, scaling, strided, **hints)
-    read_a = functools.partial(copied, "a") if a is None else _transposed if a.transposed else None
-    read_b = (lambda given: copied("b", given.mT)) if b is None else _transposed if b.transposed else None
-    read_merged = (lambda given: read_a(merge(given))) if merge and read_a else merge or read_a
-    return _Call(launch, read_merged, read_b, scaling, shape, matrix, dtype)
+    problem = (None, b_shape[-1], b_shape[-2], a_dtype, layout)
+    options: dict[str, Any] = {"batch": batch, "scaling": scaling, "strided": strided, "out_dtype": dtype}
+    options |= {"expected_m": expected_m, "config": schedules.Config.of(config)}
+    kernel = operators.kernel_for_rows(a_shape[-2], schedules.matmul, *problem, **options)
+    scale = [] if scaling is None else [View.contiguous(1) if scaling == "tensor" else None]
+    a_view, b_view = (
+        _view(a_shape, a_strides if a else None, stored[0]),
+        _view(b_shape, b_strides if b else None, stored[1]),
+    )
+    launch = kernel.viewing(on_gpu, a_view, *scale, b_view, *scale, out)
+    return _Call(launch, None if a else copy_a, b is None, scaling, result, dtype)
 
 
-def _merged(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape | None, Callable[[torch.Tensor], torch.Tensor]]:
-    """The shape and strides of a tensor whose leading axes are merged as by `reshape`, and how to merge them."""
-    matrix = (math.prod(shape[:-1]), shape[-1])
-    merged = None if strides is None else torch.empty_strided(shape, strides, device="meta").reshape(matrix).stride()
-    return matrix, merged, operator.methodcaller("reshape", *matrix)
+def _strides_as_matrix(shape: Shape, strides: Shape) -> Shape | None:
+    """Of a tensor whose leading axes are merged, or None if that takes a copy."""
+    axes = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size != 1]
+    if 0 not in shape and any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else shape[-1] * strides[-1], strides[-1]
 
 
-def kernel(
-    rows: int,
-    n: int,
-    k: int,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    layout: str,
-    batch: int | None = None,
-    scaling: str | None = None,
-    strided: bool = False,
-    **hints: Any,
-) -> operators.Launch:
-    options: dict[str, Any] = {"batch": batch, "scaling": scaling, "strided": strided, "out_dtype": out_dtype}
-    return operators.kernel_for_rows(rows, schedules.matmul, None, n, k, dtype, layout, **options, **hints)
+def _view(shape: Shape, strides: Shape | None, storage: _Storage) -> View:
+    """An operand as the kernel takes it, with its contiguous axis last. One with no strides is a packed copy."""
+    view = View(tuple(shape), tuple(strides or shape))
+    view = view.transposed() if storage.transposed else view
+    return view if strides else View.contiguous(*view.shape)
 
 
 def _shapes(a_scales: torch.Tensor | None, b_scales: torch.Tensor | None) -> tuple[Shape, Shape] | None:

@@ -57,7 +57,7 @@ def register(
 def can_skip_dispatcher(*tensors: torch.Tensor | None) -> bool:
     """Whether it would do nothing but call the kernel. Going round it saves a third of a call's time on the host."""
     if (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or _C._is_any_autocast_enabled()
         or _C._is_torch_function_mode_enabled()
         or _C._len_torch_dispatch_stack()

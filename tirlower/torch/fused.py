@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from tvm import s_tir, te, tirx
 
 from tirlower import schedules
 from tirlower.errors import ArgumentError
+from tirlower.hardware import TMA_ALIGNMENT
+from tirlower.runtime.views import View
 from tirlower.schedules.dtypes import FLOAT32
 from tirlower.torch import dispatch, epilogue, operators
 from tirlower.torch.operators import Described, aligned, described, name_of, packed
@@ -59,15 +61,21 @@ def run(
     """
     matrices = (a, b) if second is None else (a, b, second)
     layout = "".join(["NT"[_is_transposed(each)] for each in matrices])
-    launch, shape, dtypes = prepare(described(*matrices), described(*inputs), layout, steps)
-    outputs = [a.new_empty(*shape, dtype=dtype) for dtype in dtypes]
-    stored = [packed(_NAMES[at], each.mT if layout[at] == "T" else each) for at, each in enumerate(matrices)]
-    launch(*stored, *map(aligned, inputs), *outputs)
+    launch, result, dtypes = _prepare(a.is_cuda, described(*matrices), described(*inputs), layout, steps)
+    outputs = [operators.empty(a, result, dtype) for dtype in dtypes]
+    launch(*map(_readable, _NAMES, matrices, layout), *map(aligned, inputs), *outputs)
     return outputs
 
 
 def _is_transposed(matrix: torch.Tensor) -> bool:
     return matrix.ndim == 2 and not matrix.is_contiguous() and matrix.stride(0) == 1
+
+
+def _readable(name: str, matrix: torch.Tensor, letter: str) -> torch.Tensor:
+    if letter == "N":
+        return packed(name, matrix)
+    is_packed = matrix.stride(1) == matrix.shape[0] and not matrix.data_ptr() % TMA_ALIGNMENT
+    return matrix if is_packed else operators.copied(name, matrix.mT)
 
 
 def _fake_fused(
@@ -78,16 +86,23 @@ def _fake_fused(
 
 
 @functools.lru_cache(operators.REMEMBERED_CALLS)
-def prepare(
-    matrices: tuple[Described, ...], others: tuple[Described, ...], layout: str, text: str
-) -> tuple[operators.Launch, tuple[int, int], list[torch.dtype]]:
-    (m, n), dtypes = _fused_result(matrices, others, text)
-    (_, k), dtype = matrices[0]
+def _prepare(
+    on_gpu: bool, matrices: tuple[Described, ...], others: tuple[Described, ...], layout: str, text: str
+) -> tuple[Callable[..., None], View, list[torch.dtype]]:
+    shape, dtypes = _fused_result(matrices, others, text)
+    turned = [View.contiguous(*sizes[::-1]) for sizes, _ in matrices]
+    views = [view if letter == "T" else None for view, letter in zip(turned, layout, strict=True)]
+    launch = kernel(matrices, others, layout, text).viewing(on_gpu, *views, *[None] * (len(others) + len(dtypes)))
+    return launch, View.contiguous(*shape), dtypes
+
+
+def kernel(matrices: tuple[Described, ...], others: tuple[Described, ...], layout: str, text: str) -> operators.Launch:
+    ((m, k), dtype), ((_, n), _), *_ = matrices
     inputs = tuple(_Input(name_of(kind), tuple(side != 1 for side in shape)) for shape, kind in others)
     problem = (n, k, name_of(dtype), layout, inputs, text)
     if layout[0] == "T":  # M is a stride of `a`, which TMA must be known to serve
-        return operators.kernel_for(_fused_schedule, m, *problem), (m, n), dtypes
-    return operators.kernel_for_rows(m, _fused_schedule, None, *problem), (m, n), dtypes
+        return operators.kernel_for(_fused_schedule, m, *problem)
+    return operators.kernel_for_rows(m, _fused_schedule, None, *problem)
 
 
 def _fused_result(

@@ -8,14 +8,18 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from tirlower import hardware
 from tirlower.driver.build import build
 from tirlower.driver.kernel import Kernel
 from tirlower.errors import ArgumentError, TirlowerWarning
+from tirlower.runtime.launcher import viewing
+from tirlower.runtime.views import View
 from tirlower.schedules import Config, config_for, tiles
 from tirlower.schedules.dense import output_dtype
 from tirlower.schedules.planner.problem import SCALE_BLOCK
@@ -26,12 +30,33 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 REMEMBERED_CALLS = 4096  # how many shapes skip the checks; their kernels are kept for good
 
 Described = tuple[Sequence[Any], torch.dtype]  # a tensor's shape and type
-Launch = Callable[..., None]
 
 _OPERAND_TYPES = (*HALF_TYPES, FP8)
 _HOPPER = (9, 0)
-_kernels: dict[tuple[Any, ...], Launch] = {}
+_kernels: dict[tuple[Any, ...], "Launch"] = {}
 _building = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs a kernel on the GPU, or on CPU tensors in the simulator."""
+
+    kernel: Kernel
+
+    def __call__(self, *arguments: Any) -> None:
+        if arguments[0].is_cuda:
+            self.kernel(*arguments)
+        else:
+            simulate(self.kernel, arguments)
+
+    def viewing(self, on_gpu: bool, *views: View | None) -> Callable[..., None]:
+        """The same, on views of the tensors. torch would take a tenth of a call's time on the host to make each."""
+
+        def simulated(*tensors: torch.Tensor) -> None:
+            pairs = zip(tensors, views, strict=True)
+            self(*(each if view is None else each.detach().as_strided(*view) for each, view in pairs))
+
+        return viewing(self.kernel, views) if on_gpu else simulated
 
 
 def kernel_for(schedule: Callable[..., Any], *arguments: Any, **keywords: Any) -> Launch:
@@ -39,7 +64,7 @@ def kernel_for(schedule: Callable[..., Any], *arguments: Any, **keywords: Any) -
     key = (schedule, arguments, *keywords.items())
     with _building:
         if key not in _kernels:
-            _kernels[key] = functools.partial(_launch, build(schedule(*arguments, **keywords)))
+            _kernels[key] = Launch(build(schedule(*arguments, **keywords)))
         return _kernels[key]
 
 
@@ -74,11 +99,11 @@ def _stand_in(shape: torch.Size, dtype: torch.dtype, name: str | None = None) ->
     return tiles.tensor(name or shape[0], *shape[1:], dtype=dtype)
 
 
-def _launch(kernel: Kernel, *arguments: Any) -> None:
-    if arguments[0].is_cuda:
-        kernel(*arguments)
-    else:
-        simulate(kernel, arguments)
+def empty(like: torch.Tensor, view: View, dtype: torch.dtype) -> torch.Tensor:
+    """As Inductor's own code allocates, in half the time of `new_empty`. That serves only the current device."""
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_strided_cuda(view.shape, view.strides, dtype)
+    return like.new_empty(view.shape, dtype=dtype)
 
 
 def why_no_kernel(dtype: torch.dtype, device: torch.device) -> str | None:

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from tirlower import hardware
 from tirlower.errors import ArgumentError
+from tirlower.hardware import TMA_ALIGNMENT
+from tirlower.runtime.views import View
 from tirlower.torch import dense, dispatch, fused, operators
 from tirlower.torch.operators import Described, described, name_of
 
@@ -18,25 +20,33 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     """x @ weight.T + bias, as `torch.nn.functional.linear`: x[..., K], weight[N, K] and bias[N], of one 16-bit type."""
     if weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
-    if bias is not None and bias.shape != weight.shape[:1]:  # torch lets it be anything that broadcasts
+    if bias is not None and (bias.ndim != 1 or bias.numel() == 1 != weight.shape[0]):  # torch lets it broadcast
         product = linear(x, weight)
         return product + bias.to(product.dtype).expand_as(product)
     return (_run if dispatch.can_skip_dispatcher(x, weight, bias) else _OPERATOR)(x, weight, bias)
 
 
 def _run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    addresses = x.data_ptr() | weight.data_ptr()
-    is_packed = x.is_contiguous() and weight.is_contiguous() and not addresses % hardware.TMA_ALIGNMENT
-    launch, shape, rows = _prepare(described(x, weight, bias), is_packed)
-    if launch is None and bias is None:
-        return dense.run(x, weight.mT)
-    flat = x if len(shape) == 2 else x.reshape(rows, x.shape[-1])
-    biases = () if bias is None else (operators.aligned(bias),)
-    if launch is None:
-        return torch.ops.aten._unsafe_view(fused.run(flat, weight.mT, biases, _with_bias(x.dtype))[0], shape)
-    out = x.new_empty(*shape)
-    launch(flat, weight, *biases, out if len(shape) == 2 else out.view(rows, shape[-1]))
+    addresses = x.data_ptr() | weight.data_ptr() | (0 if bias is None else bias.data_ptr())
+    is_packed = x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous())
+    if not is_packed or addresses % TMA_ALIGNMENT:
+        return _run_strided(x, weight, bias)
+    operands = (x.shape, x.dtype), (weight.shape, weight.dtype)
+    launch, result = _prepare(x.is_cuda, operands if bias is None else (*operands, (bias.shape, bias.dtype)))
+    out = operators.empty(x, result, x.dtype)
+    if bias is None:
+        launch(x, weight, out)
+    else:
+        launch(x, weight, bias, out)
     return out
+
+
+def _run_strided(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    shape = _result(described(x, weight, bias))
+    if bias is None:
+        return dense.run(x, weight.mT)
+    (out,) = fused.run(dense.as_matrix(x), weight.mT, [bias], _with_bias(x.dtype))
+    return torch.ops.aten._unsafe_view(out, shape)
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -48,16 +58,15 @@ def _with_bias(dtype: torch.dtype) -> str:
 
 
 @functools.lru_cache(operators.REMEMBERED_CALLS)
-def _prepare(tensors: tuple[Described, ...], is_packed: bool) -> tuple[operators.Launch | None, tuple[int, ...], int]:
-    """The kernel, if it can take the tensors as they are; the result's shape; and its number of rows."""
-    shape, (_, ((n, k), dtype), *bias) = _result(tensors), tensors
+def _prepare(on_gpu: bool, tensors: tuple[Described, ...]) -> tuple[Callable[..., None], View]:
+    """For contiguous tensors: the kernel, and its result."""
+    shape, ((x, _), ((n, k), dtype), *bias) = _result(tensors), tensors
+    result = View.contiguous(*shape)
+    if not bias:
+        return dense.prepare(on_gpu, x, View.contiguous(*x).strides, dtype, (k, n), (1, k), dtype).launch, result
     rows = math.prod(shape[:-1])
-    if not is_packed:
-        return None, shape, rows
-    if bias:
-        operands = ((rows, k), dtype), ((k, n), dtype)
-        return fused.prepare(operands, tuple(bias), "NT", _with_bias(dtype))[0], shape, rows
-    return dense.kernel(rows, n, k, dtype, dtype, "NT"), shape, rows
+    kernel = fused.kernel((((rows, k), dtype), ((k, n), dtype)), tuple(bias), "NT", _with_bias(dtype))
+    return kernel.viewing(on_gpu, View.contiguous(rows, k), None, None, View.contiguous(rows, n)), result
 
 
 def _result(tensors: tuple[Described, ...]) -> tuple[Any, ...]:
