@@ -2,7 +2,7 @@ import pytest
 from tvm import tirx
 
 from tests.passes.tiles import programs as p
-from tests.passes.tiles.helpers import assert_keeps_its_meaning, lowered, same, schedule, through
+from tests.passes.tiles.helpers import assert_keeps_its_meaning, lowered, remarks, same, schedule, through
 from tirlower.errors import ScheduleError
 from tirlower.ir.nodes import find
 from tirlower.ir.rings import slots_of
@@ -14,8 +14,8 @@ def slots(kernel):
 
 @pytest.mark.parametrize("name", ["residual", "nested k loops", "loads at two depths", "skipped k tiles"])
 def test_the_loads_under_an_annotated_loop_get_its_stages_and_no_others_do(name):
-    _, after, remarks = through("PipelineLoads", schedule(p.RIGHT[name], pipeline={"k": 3}))
-    assert (slots(after), remarks) == ({"a": 3, "b": 3}, "")
+    _, after, said = through("PipelineLoads", schedule(p.RIGHT[name], pipeline={"k": 3}))
+    assert (slots(after), said) == ({"a": 3, "b": 3}, "")
 
 
 def test_a_copy_may_ask_for_stages_of_its_own():
@@ -44,6 +44,17 @@ def test_staging_tiles_in_one_loop_count_as_live_together():
     assert_keeps_its_meaning(sch)
 
 
+def test_successive_staging_tiles_of_a_persistent_kernel_count_as_live_together():
+    names = zip("cdr", "CRC", (0, 0, 192))
+    stores = [
+        f"{p.ROUND}\n{p.STORE}".replace(" c[", f" {tile}[").replace("C[", f"{tensor}[{row} + ")
+        for tile, tensor, row in names
+    ]
+    text = p.program(p.PRODUCT, *stores).replace("C = float16(192,", "C = float16(384,")
+    sch = schedule(text, pipeline={"k": 13}, persist={"y": 2})
+    assert "loop k got 12 of 13 stages" in remarks(lowered(sch, "MergeSharedMemoryAllocations"))
+
+
 def test_nothing_changes_without_the_annotation():
     assert same(*through("PipelineLoads", schedule(p.MATMUL))[:2])
 
@@ -57,9 +68,9 @@ def test_stages_that_do_not_fit_are_given_up_with_a_remark():
     # 13 stages of 16 KiB and the staging tile fit in 227 KiB, and 14 do not.
     assert through("PipelineLoads", schedule(p.MATMUL, pipeline={"k": 13}))[2] == ""
     sch = schedule(p.MATMUL, pipeline={"k": 20}, specialize=1)
-    _, after, remarks = through("PipelineLoads", sch)
+    _, after, said = through("PipelineLoads", sch)
     assert slots(after) == {"a": 13, "b": 13}
-    assert "loop k got 13 of 20 stages" in remarks
+    assert "loop k got 13 of 20 stages" in said
     assert_keeps_its_meaning(sch)
 
 

@@ -46,18 +46,26 @@ def _barriers(loaded: list[tirx.AllocBuffer], scope: list[tirx.Stmt], teams: int
 
 
 def _lifetime(allocation: tirx.AllocBuffer, body: tirx.Stmt, steps: list[tirx.Stmt]) -> set[int]:
-    """From its first use to its last, and all through any loop that could carry it to the next trip."""
+    """From its first use to its last, and all through any loop that could carry it to the next trip.
+
+    The merge cannot see that stores from registers cover a tile, so it takes one that they write to be carried.
+    """
     tile = allocation.buffer
     users = {step for step in steps if tile in effects_of(step).touches}
     first = next((step for step in steps if step in users), None)
     for loop in (loop for loop in find(body, (tirx.For, tirx.While)) if not is_leaf(loop)):
         if users & set(inside := leaves(loop)):
             starts_afresh = allocation in inside and tile in effects_of(first).overwrites - effects_of(first).reads
+            starts_afresh &= not any(map(_is_in_registers, effects_of(first).reads))
             is_pipelined = isinstance(loop, tirx.For) and any(map(TileMma.match, next(scopes(loop.body))))
             users |= set() if starts_afresh and not is_pipelined else set(inside)
     places = [at for at, step in enumerate(steps) if step in users]
     is_operand = any(mma.a.source.same_as(tile) or mma.b.source.same_as(tile) for mma in TileMma.find(body))
     return set(range(places[0], len(steps) if is_operand else places[-1] + 1)) if places else set()
+
+
+def _is_in_registers(var: tirx.Var) -> bool:
+    return tirx.is_buffer_var(var) and var.scope() == "local" and len(var.shape) == 2
 
 
 def _block(allocation: tirx.AllocBuffer, copies: int) -> Block:
