@@ -9,7 +9,7 @@
 
 All CTAs finish a tile at about the same time, so their stores come in one burst that the tensor cores would sit out.
 Deferred, the epilogue holds them up only for the rounding, and the smallest staging tile is enough. The price is half
-as many registers again as the accumulator takes.
+as many registers again as the accumulator takes. A tile whose main loop has no trips stores all that is held at once.
 
 An input that is laid out like the output takes the same registers: each chunk of it is read in as soon as the previous
 tile's chunk has left. Its load is then hidden too, and needs one small slot.
@@ -52,7 +52,7 @@ class DeferStores(TilePass):
         try:
             if kernel.requests.get(SPECIALIZE) == 2:
                 raise Immovable("two teams already hide each other's stores", "Ask for one or the other")
-            return kernel.with_body(_defer(kernel.body, find_epilogue(kernel.body, context.facts), context.facts))
+            return kernel.with_body(_defer(kernel.body, find_epilogue(kernel.body), context.facts))
         except Immovable as obstacle:
             context.decline("the stores are not deferred", *obstacle.args)
             return kernel
@@ -95,7 +95,8 @@ def _defer(body: tirx.Stmt, epilogue: Epilogue, facts: Facts) -> tirx.Stmt:
     exchange = sequence([when(pending > 0, store), fetch])
     due = [when(tirx.EQ(loop.loop_var, trip), of_chunk(exchange, number)) for number, trip in enumerate(trips)]
     interleaved = with_body(loop, sequence([loop.body, when(loop.loop_var <= trips[-1], *due)]))
-    changes[loop] = sequence([interleaved, assign(pending, 0)])
+    at_once = [] if facts.holds(loop.extent > 0) else [of_chunk(exchange, number) for number in range(chunks)]
+    changes[loop] = sequence([interleaved, when(loop.extent <= 0, *at_once) if at_once else None, assign(pending, 0)])
 
     walk = without_allocations(_replace(body, changes), {tile})
     return sequence([*prologue, walk, when(pending > 0, *(of_chunk(store, number) for number in range(chunks)))])

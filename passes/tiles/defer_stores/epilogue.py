@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from tirlower.analysis.effects import Completion
-from tirlower.analysis.prover import Facts
 from tirlower.analysis.tiles.effects import effects_of
 from tirlower.ir.annotations import TILE
 from tirlower.ir.nodes import (
@@ -51,14 +50,14 @@ class Epilogue:
     input: Input | None
 
 
-def find_epilogue(body: tirx.Stmt, facts: Facts) -> Epilogue:
+def find_epilogue(body: tirx.Stmt) -> Epilogue:
     tiles = [stmt for stmt in find(body, tirx.AttrStmt) if stmt.attr_key == TILE]
     if not tiles:
         raise Immovable("the kernel is not persistent, so there is no next tile", "Ask for persistence too")
     steps = next((steps for steps in scopes(tiles[0]) if any(map(_is_main_loop, steps))), [])
     loop = next(filter(_is_main_loop, steps), None)
-    if loop is None or constant(loop.min) != 0 or not facts.holds(loop.extent > 0):
-        raise Immovable("the tile has no main loop that is sure to run")
+    if loop is None or constant(loop.min) != 0:
+        raise Immovable("the tile has no main loop that counts from zero")
     tail = sequence(steps[steps.index(loop) + 1 :])
     stores = [step for step in leaves(body) if writes_tensor(step)]
     if len(stores) != 1 or stores[0] not in leaves(tail):

@@ -29,7 +29,6 @@ def test_the_store_and_the_input_move_into_the_main_loop_and_a_last_store_follow
         ("matmul", {"defer_stores": False}, None),
         ("matmul", {"persist": {}}, "not persistent"),
         ("matmul", {"specialize": 2}, "two teams"),
-        ("dynamic", {}, "sure to run"),
         ("two halves stored apart", {}, "exactly one store"),
         ("transposed from registers", {}, "not staged"),
         ("chunks placed by data", {}, "from chunk to chunk"),
@@ -45,6 +44,13 @@ def test_nothing_moves_unless_it_is_asked_for_and_can(name, changes, why):
 @pytest.mark.parametrize("name", ["a scalar changes before the residual", "guard on the store alone"])
 def test_a_deferred_store_sees_the_scalars_and_guards_of_its_own_tile(name):
     assert_keeps_its_meaning(schedule(p.RIGHT[name], **ASKED))
+
+
+@pytest.mark.parametrize("name", ["matmul", "residual"])
+def test_a_tile_whose_main_loop_has_no_trips_stores_what_is_held(name):
+    sch = schedule(p.RIGHT[name].replace("for k in range(3)", "for k in range(I[y + x])"), **ASKED)
+    assert through("DeferStores", sch)[2] == ""
+    assert_keeps_its_meaning(sch)
 
 
 def test_a_product_that_is_rounded_before_its_residual_leaves_the_wgmmas_overlapped():
