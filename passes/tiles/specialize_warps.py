@@ -16,6 +16,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from tirlower.analysis.tiles.effects import Variables, effects_of
+from tirlower.analysis.tiles.gathers import needs_many_threads
 from tirlower.analysis.tiles.slicing import Dependences
 from tirlower.errors import ScheduleError
 from tirlower.hardware import WARPGROUP_WARPS
@@ -65,6 +66,8 @@ class SpecializeWarps(TilePass):
         for step in (*filter(ChannelAcquire.match, leaves(body)), *fills):
             by_channel.setdefault(effects_of(step).writes, []).extend(leaves(step))
         channels, apart = list(by_channel.values()), WARPGROUP_WARPS - 1  # the last load warp takes all the rest
+        if teams == 1 and needs_many_threads(kernel.body):
+            apart = 0  # a gather is worth all four warps
         producers = list(filter(None, [*channels[:apart], [step for steps in channels[apart:] for step in steps]]))
         produced = {step for steps in producers for step in steps}
         compute = dependences.slice(step for step in leaves(body) if step not in produced and not _is_scalar(step))

@@ -24,7 +24,7 @@ from tirlower.ir.tile_ops import leaves
 from tirlower.passes.base import Fact
 from tirlower.passes.tiles._base import Context, TilePass
 from tirlower.passes.tiles._clusters import GROUP_SIZE
-from tirlower.passes.tiles.lower_tiles.channels import await_peers, plan_releases
+from tirlower.passes.tiles.lower_tiles.channels import await_peers, plan_releases, with_acquires_by_fillers
 from tirlower.passes.tiles.lower_tiles.cut_stores import with_whole_boxes_by_tma
 from tirlower.passes.tiles.lower_tiles.layouts import Layouts
 from tirlower.passes.tiles.lower_tiles.roles import Roles
@@ -65,7 +65,7 @@ class LowerTiles(TilePass):
 
         def lower(role: tirx.Stmt, threads: Threads) -> tirx.Stmt:
             multicast = {empty for empty, release in releases.items() if release.peers > 1}
-            return lowering.role(_with_final_acquires(role, multicast), threads)
+            return lowering.role(with_acquires_by_fillers(_with_final_acquires(role, multicast), threads), threads)
 
         producers = [lower(role, threads) for role, threads in roles.producers]
         work = roles.dispatch(

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from itertools import groupby
 
 from tvm import ir, tirx
 
@@ -26,6 +26,7 @@ from tirlower.ir.tile_ops import (
     is_tile_op,
     leaves,
     loaded_tile,
+    map_scopes,
     scopes,
     written_buffer,
 )
@@ -35,7 +36,6 @@ from tirlower.passes.tiles.lower_tiles.tma import TensorMaps, loaded_bytes, lowe
 from tirlower.passes.tiles.lower_tiles.warps import Threads
 
 _ORIGIN = "LowerTiles"
-_ELEMENTS_FOR_ONE_WARP = 512
 
 Tiles = set[tirx.Buffer]
 
@@ -157,10 +157,23 @@ def lower_release(release: SlotRelease, plan: Release, threads: Threads, rank: i
     return sequence([by_thread, by_warp]) if plan.axes else by_thread  # remote arrivals are too dear for every thread
 
 
-def needs_many_threads(root: tirx.Stmt) -> bool:
-    """Whether threads copy more into the slots under `root` than one warp can keep up with."""
-    nests = [Nest.match(load) for fill in find(root, tirx.AttrStmt) if is_fill(fill) for load in statements(fill.body)]
-    return sum(prod(extent for _, extent in nest.axes) for nest in nests if nest) > _ELEMENTS_FOR_ONE_WARP
+def with_acquires_by_fillers(role: tirx.Stmt, threads: Threads) -> tirx.Stmt:
+    """A load warp waits only for slots that it helps to fill. Nothing would keep it from missing a phase of another."""
+    if threads.warps == 1 or ops.ChannelWait.find(role):
+        return role
+    by_threads = {loaded_tile(step) for step in leaves(role) if Nest.match(step)}
+
+    def is_for_one_warp(step: tirx.Stmt) -> bool:
+        is_wait = isinstance(step, tirx.AttrStmt) and step.attr_key == SYNC
+        acquire = ops.ChannelAcquire.match(step.body) if is_wait else None
+        return bool(acquire or is_fill(step)) and not variables(step) & by_threads
+
+    def narrowed(steps: list[tirx.Stmt], _owner: tirx.Stmt | None) -> list[tirx.Stmt]:
+        """An acquire stays beside its fill, which is where InjectProxyFences looks for it."""
+        runs = groupby(steps, is_for_one_warp)
+        return [when(tirx.EQ(threads.warp, threads.first_warp) if alone else None, *run) for alone, run in runs]
+
+    return map_scopes(role, narrowed)
 
 
 def lower_fill(

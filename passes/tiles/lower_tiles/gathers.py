@@ -5,43 +5,60 @@
         x_shared[i, j] = x[ids[m + i], k0 + j]     ->        acquire(slot)
                                                              copy_async(x[rows[n], k0 + j], valid=rows[n] >= 0)
 
-Indices that change with the trip, as when the rows are a product's depth, are read before the slot is acquired.
+Indices that change with the trip, as when the rows are a product's depth, are fetched a trip ahead.
 """
+
+from typing import NamedTuple
 
 from tvm import tirx
 
-from tirlower.ir.nodes import find, rewrite, sequence, statements, variables, with_body
+from tirlower.ir.nodes import find, renamed, rewrite, sequence, statements, substitute, variables, with_body
 from tirlower.ir.scalars import when
 
 _INDEX_READS = "tirlower.index_reads"
 
 
-def index_reads(allocation: tirx.AllocBuffer, reads: tirx.Stmt) -> tirx.Stmt:
-    """Marks steps that fill some registers from tensors which the kernel does not write."""
-    return tirx.AttrStmt(0, _INDEX_READS, 0, sequence([allocation, reads]))
+class IndexReads(NamedTuple):
+    """Steps that fill some registers from tensors which the kernel does not write."""
+
+    indices: tirx.Stmt  # their allocation
+    fetch: tirx.Stmt  # only starts the loads
+    rows: tirx.Stmt  # likewise
+    decode: tirx.Stmt  # waits for the indices, and turns them into rows
+
+    def stmt(self) -> tirx.Stmt:
+        return tirx.AttrStmt(0, _INDEX_READS, 0, tirx.SeqStmt(list(self)))
+
+    @staticmethod
+    def match(stmt: tirx.Stmt) -> "IndexReads | None":
+        is_marked = isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == _INDEX_READS
+        return IndexReads(*statements(stmt.body)) if is_marked else None
 
 
 def with_early_index_reads(role: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(rewrite(role, tirx.For, _hoisted), tirx.AttrStmt, lambda s: s.body if _is_marked(s) else s)
-
-
-def _is_marked(stmt: tirx.Stmt) -> bool:
-    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == _INDEX_READS
+    return rewrite(rewrite(role, tirx.For, _hoisted), tirx.AttrStmt, lambda s: s.body if IndexReads.match(s) else s)
 
 
 def _hoisted(loop: tirx.For) -> tirx.Stmt:
     steps = statements(loop.body)
-    if not any(map(_is_marked, steps)):
+    others = [step for step in steps if not IndexReads.match(step)]
+    if len(others) == len(steps):
         return loop
-    others = [step for step in steps if not _is_marked(step)]
     changing = {bind.var for bind in find(others, tirx.Bind)} | {s.buffer for s in find(others, tirx.BufferStore)}
-    before, first, rest = list[tirx.Stmt](), [], []
+    trip, runs = loop.loop_var, loop.extent > 0
+    before, first, rest = list[tirx.Stmt | None](), [], []
     for step in steps:
-        if not _is_marked(step) or variables(step) & changing:
+        reads = IndexReads.match(step)
+        if reads is None or variables(step) & changing:
             rest.append(step)
-        elif loop.loop_var in variables(step):
-            first.append(step.body)
+        elif trip not in variables(step):
+            before += [reads.indices, reads.rows, when(runs, reads.fetch, reads.decode)]
         else:
-            allocation, *reads = statements(step.body)
-            before += [allocation, when(loop.extent > 0, *reads)]
+            following = trip + (1 if loop.step is None else loop.step)
+            before += [reads.indices, when(runs, renamed(substitute(reads.fetch, {trip: loop.min})))]
+            first += [
+                reads.rows,
+                reads.decode,
+                when(following < loop.min + loop.extent, substitute(reads.fetch, {trip: following})),
+            ]
     return sequence([*before, with_body(loop, sequence([*first, *rest]))])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tirlower.analysis.tiles.gathers import needs_many_threads
 from tirlower.errors import ScheduleError
 from tirlower.hardware import WARPGROUP_THREADS, WARPGROUP_WARPS
 from tirlower.ir import ops
@@ -12,7 +13,6 @@ from tirlower.ir.limits import MAX_WARPGROUPS, Registers
 from tirlower.ir.nodes import sequence, statements
 from tirlower.ir.scalars import when
 from tirlower.ir.tile_kernel import TileKernel
-from tirlower.passes.tiles.lower_tiles.channels import needs_many_threads
 from tirlower.passes.tiles.lower_tiles.warps import Threads
 
 _COMFORTABLE_SCALAR_REGISTERS = 64

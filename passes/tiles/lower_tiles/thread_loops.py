@@ -13,7 +13,7 @@ from tirlower.ir import ops
 from tirlower.ir.nodes import dtype_of, element_bytes, sequence, substitute
 from tirlower.ir.scalars import assign, int32, registers, repeat, when
 from tirlower.ir.tile_ops import Nest
-from tirlower.passes.tiles.lower_tiles.gathers import index_reads
+from tirlower.passes.tiles.lower_tiles.gathers import IndexReads
 from tirlower.passes.tiles.lower_tiles.layouts import Layouts
 from tirlower.passes.tiles.lower_tiles.warps import Threads
 
@@ -50,8 +50,8 @@ def lower_async_load(nest: Nest, layouts: Layouts, threads: Threads, facts: Fact
 
     # All the loads start before any is tested. Under the guard's branches, each would wait for the one before.
     fetched = registers(f"{copy.tile.source.name}_indices", deal.trips, dtype_of(gather.lookup))
-    steps = [fill(fetched, lambda _: gather.safe_lookup()), fill(rows, lambda n: gather.row_from(fetched[n]))]
-    reads = index_reads(tirx.AllocBuffer(rows), sequence([tirx.AllocBuffer(fetched), *steps]))
+    fetch, decode = fill(fetched, lambda _: gather.safe_lookup()), fill(rows, lambda n: gather.row_from(fetched[n]))
+    reads = IndexReads(tirx.AllocBuffer(fetched), fetch, tirx.AllocBuffer(rows), decode).stmt()
     return sequence([reads, repeat("trip", deal.trips, lambda trip: start(*gather.from_row(rows[trip]), trip))])
 
 

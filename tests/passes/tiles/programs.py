@@ -279,6 +279,19 @@ RIGHT = {
         PRODUCT, ROUND, copy("if 0 <= y * 64 + i - 8: C[y * 64 + i - 8, x * 64 + j] = c[i, j]")
     ),
     "gathered rows": program(CLEAR, k_loop(LOAD_A.replace("y * 64 + i", "I[y * 64 + i]"), LOAD_B, MMA), ROUND, STORE),
+    "rows gathered along the depth": program(
+        CLEAR,
+        k_loop(copy("a[i, j] = A[I[k * 64 + i], y * 64 + j]"), LOAD_B, MMA.replace("a[i, l]", "a[l, i]"), trips="I[y]"),
+        ROUND,
+        STORE,
+    ),
+    "gathered rows and a residual": program(
+        CLEAR,
+        k_loop(LOAD_A.replace("y * 64 + i", "I[y * 64 + i]"), LOAD_B, MMA),
+        LOAD_R,
+        each("two[i, j] = acc[i, j] + f32(r[i, j])"),
+        each(f"C{HERE} = f16(two[i, j])"),
+    ),
     "rows gathered through a tile": program(
         CLEAR,
         k_loop("copy i in 64: v[i] = I[k * 64 + i]", LOAD_A.replace("y * 64 + i", "y * 64 + v[i]"), LOAD_B, MMA),

@@ -32,10 +32,12 @@ PAIRS = {
         "in place by tma",
         "k from the column",
         "gathered rows",
+        "gathered rows and a residual",
         "an uneven loop before the last",
     ],
     "deferred": [
         "k from data",
+        "rows gathered along the depth",
         "a scalar walks k",
         "other rows and columns through shared",
         "in place through the accumulator",

@@ -1,6 +1,7 @@
 """Loads whose rows are chosen by indices that are read from memory."""
 
 from dataclasses import dataclass
+from math import prod
 
 from tvm import ir, tirx
 from tvm_ffi import structural_equal
@@ -8,8 +9,11 @@ from tvm_ffi import structural_equal
 from tirlower.analysis.prover import Facts
 from tirlower.analysis.tiles.copies import Copy, vector_width
 from tirlower.hardware import TMA_ALIGNMENT
-from tirlower.ir.nodes import dtype_of, element_bytes, find, is_shared, rewrite, variables
+from tirlower.ir.nodes import dtype_of, element_bytes, find, is_shared, rewrite, statements, variables
 from tirlower.ir.scalars import all_of, conjuncts
+from tirlower.ir.tile_ops import Nest, is_fill
+
+_ELEMENTS_FOR_ONE_WARP = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +63,9 @@ class Gather:
 def is_whole_gather(copy: Copy, facts: Facts) -> bool:
     """Whether it gathers rows in the widest pieces that a thread can copy."""
     return Gather.match(copy) is not None and vector_width(copy, facts) * element_bytes(copy.tensor) == TMA_ALIGNMENT
+
+
+def needs_many_threads(root: tirx.Stmt) -> bool:
+    """Whether threads copy more into the slots under `root` than one warp can keep up with."""
+    nests = [Nest.match(load) for fill in find(root, tirx.AttrStmt) if is_fill(fill) for load in statements(fill.body)]
+    return sum(prod(extent for _, extent in nest.axes) for nest in nests if nest) > _ELEMENTS_FOR_ONE_WARP
