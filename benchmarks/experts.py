@@ -36,6 +36,7 @@ MODELS = {
     "qwen3-next": Model(2048, 512, 512, 10),
     "qwen3-235b": Model(4096, 1536, 128, 8),
     "mixtral": Model(4096, 14336, 8, 2),
+    "gpt-oss-20b": Model(2880, 2880, 32, 4),
 }
 TOKENS = {"prefill": 8192, "skewed": 8192, "decode": 32, "training": 8192, "fp8": 8192}
 _ALIGNMENT = 128  # of DeepGEMM's groups

@@ -48,8 +48,11 @@ def test_the_bits_never_change():
         out = experts(*arguments)
         return out, *torch.autograd.grad(out, leaves, arguments[0])
 
-    first = step()
-    assert all(all(map(torch.equal, step(), first)) for _ in range(1000))
+    first, differing = step(), torch.zeros((), dtype=torch.bool, device="cuda")
+    for _ in range(1000):
+        for again, once in zip(step(), first):
+            differing |= (again != once).any()
+    assert not differing
 
 
 def test_one_graph_serves_every_routing():
@@ -67,3 +70,4 @@ if __name__ == "__main__":
     check_gradients(layer(200, 328, 136, 4, 2, "absent", device="cuda"))
     check_forward(layer(9, 328, 136, 4, 2, "absent", device="cuda"))
     check_fp8(layer(200, 336, 128, 4, 2, "absent", device="cuda"))
+    print("all ran")

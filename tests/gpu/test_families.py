@@ -15,7 +15,7 @@ RUNS = 1000
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["racecheck", "memcheck", "synccheck"])
-@pytest.mark.parametrize("program", ["families", "test_attention", "test_dependent_launch"])
+@pytest.mark.parametrize("program", ["families", "test_attention", "test_dependent_launch", "test_experts"])
 def test_the_sanitizer_finds_nothing(tool, program):
     pytest.importorskip("torch")
     command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=main_kernel"]

@@ -25,9 +25,14 @@ def experts():
     return layer(70, K, N, 4, 2, "uniform", device="cuda")
 
 
-def experts_backward():
-    out, saved = OPS.experts_saving(*experts(), gates.SWIGLU)
-    return [out, *experts(), saved, gates.SWIGLU, [True] * 4]
+def experts_backward(part):
+    x, gate_up, down, _, weights = arguments = experts()
+    out, saved, *routing = OPS.experts_saving(*arguments, gates.SWIGLU)
+    return {
+        "gate": [out, down, weights, saved, routing, gates.SWIGLU, True],
+        "tokens": [saved.flatten(1), gate_up, routing],
+        "matrices": [x, saved.flatten(1), routing, True],
+    }[part]
 
 
 def experts_fp8():
@@ -40,7 +45,9 @@ SAMPLES = {
     "attention": lambda: [normal(2, 70, 4, 64), normal(2, 70, 2, 64), normal(2, 70, 2, 64), None, True],
     "experts": experts,
     "experts_saving": lambda: [*experts(), gates.SWIGLU],
-    "experts_backward": experts_backward,
+    "experts_gate_backward": lambda: experts_backward("gate"),
+    "experts_tokens_backward": lambda: experts_backward("tokens"),
+    "experts_matrices_backward": lambda: experts_backward("matrices"),
     "experts_fp8": experts_fp8,
     "fused_matmul": lambda: [normal(70, K), normal(N, K).T, [normal(N)], "add %0 %1; store_bfloat16 %2"],
     "grouped_gemm": lambda: [*grouped(), None, None, "offsets"],
@@ -51,6 +58,14 @@ SAMPLES = {
 }
 
 
+@pytest.fixture
+def deterministic():
+    """Otherwise the rows that a routing leaves over hold whatever was there, and two calls differ."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("name", sorted(OPS))
-def test_every_operator_passes_opcheck(name):
+def test_every_operator_passes_opcheck(name, deterministic):
     assert set(torch.library.opcheck(getattr(OPS, name), tuple(SAMPLES[name]())).values()) == {"SUCCESS"}

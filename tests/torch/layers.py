@@ -45,12 +45,14 @@ def check_forward(arguments):
 
 def check_gradients(arguments, run=experts, **options):
     leaves = [each.requires_grad_() for each in arguments if each.is_floating_point()]
-    got, wanted = run(*arguments, **options), reference(*arguments, **options)
+    got = run(*arguments, **options)
+    if gate := options.get("gate"):  # the saved projections are rounded, which takes a few across a clamp's limit
+        options = {"gate": lambda *halves: gate(*(half.to(got.dtype).float() for half in halves))}
+    wanted = reference(*arguments, **options)
     assert_close(got, wanted)
-    gradient = torch.randn_like(got)
-    # The saved projections are rounded, so a few land on the other side of a clamp's limit.
+    gradient = torch.randn(got.shape, generator=torch.Generator().manual_seed(0)).to(got)
     for pair in zip(torch.autograd.grad(got, leaves, gradient), torch.autograd.grad(wanted, leaves, gradient.float())):
-        assert_close(*pair, 0.06 if options else 0.01)
+        assert_close(*pair)
 
 
 def check_fp8(arguments):

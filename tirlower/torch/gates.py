@@ -24,6 +24,11 @@ def _indicator(compare: Callable[..., Any]) -> tuple[Any, Any]:
     return lambda a, b: tiles.where(compare(a, b), 1.0, 0.0), lambda y, a, b: (None, None)
 
 
+def _sigmoid(a: Any) -> Any:
+    """One special function where the quotient takes two. The gate is summed, so only its absolute error counts."""
+    return tiles.tanh(a * 0.5) * 0.5 + 0.5
+
+
 def _sides(first: Any) -> tuple[Any, Any]:
     return tiles.where(first, 1.0, 0.0), tiles.where(first, 0.0, 1.0)
 
@@ -41,7 +46,7 @@ _OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., tuple[Any, ...]]]
     "exp": (tiles.exp, lambda y, a: (y,)),
     "erf": (tiles.erf, lambda y, a: (tiles.exp(-a * a) * (2 / pi**0.5),)),
     "tanh": (tiles.tanh, lambda y, a: (1 - y * y,)),
-    "sigmoid": (tiles.sigmoid, lambda y, a: (y * (1 - y),)),
+    "sigmoid": (_sigmoid, lambda y, a: (y * (1 - y),)),
     "relu": (lambda a: tiles.maximum(a, 0.0), lambda y, a: _sides(a > 0)[:1]),
     "reciprocal": (lambda a: 1 / a, lambda y, a: (-y * y,)),
     "where": (lambda test, a, b: tiles.where(test > 0, a, b), lambda y, test, a, b: (None, *_sides(test > 0))),
