@@ -32,7 +32,7 @@ ROLE = "tirlower.role"  # node: the name of the warps that run the body
 COMPUTE = "compute"  # the role that does everything but load
 TEAMS = "tirlower.teams"  # in GRID's node: how many teams take turns at the compute role
 CLEARS = "tirlower.clears"  # on the host, round a launch that does nothing but zero a ZEROED buffer
-UNEQUAL = "tirlower.unequal"  # in GRID's node: the tiles differ in cost, and neighbours in the grid differ least
+UNEQUAL = "tirlower.unequal"  # in GRID's node: the tiles differ in cost, and every other wave is to be walked backwards
 SYNC = "tirlower.sync"  # see tirlower.ir.syncs
 
 # On the allocation of a shared tile: its first axis counts this many slots.
