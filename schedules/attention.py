@@ -26,14 +26,22 @@ def flash_attention(
     left: int | None,
     right: int | None,
     tile: tuple[int, int],
+    parts: Any = None,
 ) -> None:
-    """A query sees `left` keys before its own and `right` after it; None is all of them."""
-    (batch, length, heads, width), (height, depth) = q.shape, tile
-    b, h, m = tiles.grid(batch, heads, tiles.cdiv(length, height), band=1)
+    """A query sees `left` keys before its own and `right` after it; None is all of them.
+
+    With `parts`, each sequence has so many results, one for each share of its keys.
+    """
+    (results, length, heads, width), (height, depth) = out.shape, tile
+    r, h, m = tiles.grid(results, heads, tiles.cdiv(length, height), band=1)
+    b = r if parts is None else r // parts
     rows, group, shift = tiles.block(m, height), h // (heads // k.shape[2]), k.shape[1] - length
     first, end = 0, k.shape[1]
     if key_ranges is not None:
         first, end = tiles.maximum(key_ranges[b, 0], 0), tiles.minimum(key_ranges[b, 1], end)
+    if parts is not None:
+        share = tiles.cdiv(tiles.maximum(end - first, 0), parts * depth) * depth
+        first, end = first + r % parts * share, tiles.minimum(end, first + (r % parts + 1) * share)
     if first_keys is not None:
         first = tiles.maximum(first, first_keys[b, m * height])
         own, latest = first_keys[b, rows], first_keys[b, tiles.minimum((m + 1) * height, length) - 1]
@@ -54,9 +62,9 @@ def flash_attention(
         p, shrink = tiles.exp2(s - new_top[:, None]), tiles.exp2(top - new_top)
         top, total = new_top, total * shrink + p.sum(1)
         acc = acc * shrink[:, None] + p.astype(q.dtype) @ v[b, tiles.span(start + n * depth, depth, end), group]
-    out[b, rows, h] = acc * (1 / tiles.maximum(total, 1e-30))[:, None]
+    out[r, rows, h] = acc * (1 / tiles.maximum(total, 1e-30))[:, None]
     if lse is not None:
-        lse[b, h, rows] = (top + tiles.log2(total)) * math.log(2)
+        lse[r, h, rows] = (top + tiles.log2(total)) * math.log(2)
 
 
 def attention(
@@ -96,9 +104,6 @@ def attention(
         raise ScheduleError(f"head_dim={head_dim!r} is not supported. Pad the heads to one of {HEAD_DIMS}.")
     if heads % kv_heads:
         raise ScheduleError(f"heads={heads} must be a multiple of kv_heads={kv_heads}.")
-    scale = head_dim**-0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not math.isfinite(scale):
-        raise ScheduleError(f"scale={scale!r} must be a finite number.")
     reach = None if window is None else min(whole_number(window, "window", least=1) - 1, 2**30)
 
     def tensor(length: str, count: int, strided: bool) -> Any:
@@ -113,8 +118,15 @@ def attention(
         tiles.tensor("batch", heads, "queries", dtype=FLOAT32) if lse else None,
         tiles.tensor("batch", 2, dtype="int32") if key_ranges else None,
         tiles.tensor("batch", "queries", dtype="int32") if first_keys else None,
-        float(scale),
+        checked_scale(scale, head_dim),
         reach,
         0 if causal else reach,
         tile or plan_attention(int(head_dim), causal, window, expected_length, first_keys),
     )
+
+
+def checked_scale(scale: Any, head_dim: int) -> float:
+    scale = head_dim**-0.5 if scale is None else scale
+    if not isinstance(scale, numbers.Real) or not math.isfinite(scale):
+        raise ScheduleError(f"scale={scale!r} must be a finite number.")
+    return float(scale)

@@ -39,7 +39,19 @@ def test_the_error_is_no_worse_than_cudnn_s_and_the_bits_never_change(spread):
     assert all(torch.equal(attention(q, k, v, causal=True), ours) for _ in range(200))
 
 
+@pytest.mark.parametrize(("batch", "keys"), [(1, 3000), (3, 129)])
+def test_decoding_is_right_whether_or_not_the_keys_are_shared_out(batch, keys):
+    from tirlower.torch import attention
+
+    q, k, v = (torch.randn(batch, *shape, 128).half() for shape in [(1, 6), (keys, 2), (keys, 2)])
+    out, lse = attention(q.cuda(), k.cuda(), v.cuda(), return_lse=True)
+    want, want_lse = reference(q.numpy(), k.numpy(), v.numpy())
+    np.testing.assert_allclose(out.cpu(), want, atol=1e-3)
+    np.testing.assert_allclose(lse.cpu(), want_lse, atol=1e-4)
+
+
 if __name__ == "__main__":
+    test_decoding_is_right_whether_or_not_the_keys_are_shared_out(1, 3000)
     for case in CASES:
         test_right_with_several_tiles_for_each_cta(case)
     print("all ran")

@@ -4,6 +4,7 @@ import torch
 
 from tests.schedules.attention_cases import reference
 from tirlower.errors import ArgumentError
+from tirlower.schedules.planner.attention import plan_parts
 from tirlower.torch import attention, simulated
 
 
@@ -25,6 +26,24 @@ def test_views_are_read_in_place_with_every_option():
     np.testing.assert_allclose(out, want, atol=3e-3)
     np.testing.assert_allclose(lse, want_lse, atol=1e-4)
     assert not none.any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "keys", "window"), [(6, 2, 1500, 1300), (6, 2, 100, None), (1, 1, 9, None)]
+)
+def test_decoding_packs_the_heads_and_shares_out_the_keys(heads, kv_heads, keys, window):
+    fused, k, v = tensors((3, 1, heads + 1, 64), *[(3, keys, kv_heads, 64)] * 2)
+    q, ranges = fused[:, :, 1:], torch.tensor([[-3, keys + 3], [keys // 2, keys - 2], [5, 5]])
+    for sequence, (first, end) in enumerate(ranges):
+        k[sequence, : max(first, 0)] = k[sequence, end:] = v[sequence, : max(first, 0)] = v[sequence, end:] = torch.nan
+    assert (plan_parts(3 * kv_heads, window or keys, 64) > 1) == (window is not None)
+    with simulated():
+        out, lse = attention(q, k, v, causal=True, window=window, key_ranges=ranges, return_lse=True)
+        assert torch.equal(attention(q, k, v, window=window, key_ranges=ranges), out)
+    want, want_lse = reference(q.numpy(), k.numpy(), v.numpy(), True, window=window, ranges=ranges.numpy())
+    np.testing.assert_allclose(out, want, atol=2e-3)
+    np.testing.assert_allclose(lse, want_lse, atol=1e-4)
 
 
 def test_packed_sequences_are_each_attended_alone():

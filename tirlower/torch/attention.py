@@ -8,7 +8,10 @@ import torch
 
 from tirlower import hardware, schedules
 from tirlower.errors import ArgumentError
-from tirlower.schedules.planner.attention import HEAD_DIMS, plan_attention
+from tirlower.schedules import decoding
+from tirlower.schedules.attention import checked_scale
+from tirlower.schedules.config import whole_number
+from tirlower.schedules.planner.attention import HEAD_DIMS, plan_attention, plan_parts
 from tirlower.torch import dispatch, operators
 from tirlower.torch.operators import HALF_TYPES, Described, check_shape, described
 
@@ -52,12 +55,44 @@ def _run(
     kernel = _prepare(described(q, k, v, key_ranges), described(first_keys), causal, scale, window, return_lse)
     out, lse = _results(q, return_lse)
     bounds = [operators.aligned(each.int()) for each in (key_ranges, first_keys) if each is not None]
-    extras = [lse, *bounds] if return_lse else bounds
     if not k.numel():  # an empty tensor's strides mean nothing
         return out.zero_(), lse.fill_(-math.inf)
     if out.numel():
-        kernel(_for_tma("q", q), _for_tma("k", k), _for_tma("v", v), out, *extras)
+        kernel(_for_tma("q", q), _for_tma("k", k), _for_tma("v", v), out, *([lse] if return_lse else []), *bounds)
     return out, lse
+
+
+def _decode(
+    scale: float,
+    window: int | None,
+    with_lse: bool,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    *extras: torch.Tensor,
+) -> None:
+    """Takes what the general kernel does. One query is level with the last key, so a causal mask hides nothing."""
+    (batch, _, heads, width), (_, keys, kv_heads, _), ranges = q.shape, k.shape, extras[with_lse:]
+    if window is not None and (hidden := keys - window) > 0:
+        k, v, keys, ranges = k[:, hidden:], v[:, hidden:], window, tuple(each - hidden for each in ranges)
+    group = heads // kv_heads
+    parts = _parts(batch * kv_heads * -(-group // hardware.MMA_ROWS), keys, width)
+    lse = extras[0] if with_lse else q.new_empty((batch, heads, 1), dtype=torch.float32)
+    partial, partial_lse = out, lse
+    if parts > 1:
+        partial, partial_lse = lse.new_empty(batch, parts, heads, width), lse.new_empty(batch, parts, heads)
+
+    def by_group(tensor: torch.Tensor) -> torch.Tensor:
+        return _for_tma("q", tensor.view(-1, kv_heads, group, width).transpose(1, 2))
+
+    attend = operators.kernel_for(decoding.attend, kv_heads, group, width, q.dtype, partial.dtype, scale, bool(ranges))
+    attend(by_group(q), k, v, by_group(partial), partial_lse.view(-1, kv_heads, group), *ranges, parts)
+    if parts > 1:
+        operators.kernel_for(decoding.merge, heads, width, operators.name_of(q.dtype))(partial, partial_lse, out, lse)
+
+
+_parts = functools.lru_cache(operators.REMEMBERED_CALLS)(plan_parts)
 
 
 def _fake(
@@ -91,6 +126,9 @@ def _prepare(
 ) -> operators.Launch:
     _check(tensors, firsts)
     ((_, length, heads, width), dtype), (keys, _), _, *ranges = tensors
+    if length == 1 and not firsts:
+        reach = None if window is None else whole_number(window, "window", least=1)
+        return functools.partial(_decode, checked_scale(scale, width), reach, lse)
     tile = plan_attention(width, causal, window, length, bool(firsts))
     options = {"causal": causal, "scale": scale, "window": window, "key_ranges": bool(ranges), "lse": lse, "tile": tile}
     options["first_keys"] = bool(firsts)
