@@ -25,6 +25,7 @@ PASSES = [
     "ApproximateMath",
     "OrderTiles",
     "PersistTiles",
+    "HoldOperands",
     "PipelineLoads",
     "PipelineMmas",
     "SpecializeWarps",

@@ -23,6 +23,7 @@ from tirlower.passes.tiles.approximate_math import ApproximateMath
 from tirlower.passes.tiles.defer_stores import DeferStores
 from tirlower.passes.tiles.fold_scales import FoldScales
 from tirlower.passes.tiles.form_channels import FormChannels
+from tirlower.passes.tiles.hold_operands import HoldOperands
 from tirlower.passes.tiles.infer_layouts import InferLayouts
 from tirlower.passes.tiles.keep_grid_annotations import KeepGridAnnotations
 from tirlower.passes.tiles.lower_tiles import LowerTiles
@@ -34,6 +35,7 @@ from tirlower.passes.tiles.pipeline_mmas import PipelineMmas
 from tirlower.passes.tiles.recognize_tiles import RecognizeTiles
 from tirlower.passes.tiles.rotate_main_loops import RotateMainLoops
 from tirlower.passes.tiles.skip_absent_rows import SkipAbsentRows
+from tirlower.passes.tiles.skip_unit_scales import SkipUnitScales
 from tirlower.passes.tiles.specialize_warps import SpecializeWarps
 from tirlower.passes.tiles.split_masked_loops import SplitMaskedLoops
 from tirlower.passes.tiles.stagger_warpgroups import StaggerWarpgroups
@@ -50,6 +52,7 @@ __all__ = [
     "FoldScales",
     "FormChannels",
     "HoistResidentCtas",
+    "HoldOperands",
     "InferLayouts",
     "InjectProxyFences",
     "InlineFunctions",
@@ -72,6 +75,7 @@ __all__ = [
     "RotateMainLoops",
     "SkipAbsentRows",
     "SkipEmptyLaunches",
+    "SkipUnitScales",
     "SpecializeWarps",
     "SplitHostDevice",
     "SplitMaskedLoops",

@@ -7,7 +7,7 @@ give way to raw shared addresses, about which no later pass could reason.
 """
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import reduce, singledispatch
 
 from tvm import ir, sym, tirx
 from tvm.script import tirx as T
@@ -39,9 +39,9 @@ _PIN_SOURCE = (
     '__forceinline__ __device__ void tirlower_fence_register(int& r) { asm volatile("" : "+r"(r) :: "memory"); }\n'
 )
 # A loop that is never entered. ptxas turns a plain branch into predicates, and removes an empty loop.
-_END_BASIC_BLOCK_SOURCE = """__forceinline__ __device__ void tirlower_end_basic_block() {
-  asm volatile("{ .reg .pred p; .reg .s32 size; mov.s32 size, %dynamic_smem_size; setp.ne.s32 p, size, 1;"
-               "@p bra.uni PAST; AGAIN: nanosleep.u32 1; @!p bra.uni AGAIN; PAST: }" ::: "memory");
+_END_BASIC_BLOCK_SOURCE = """__forceinline__ __device__ void tirlower_end_basic_block(unsigned needed) {
+  asm volatile("{ .reg .pred p; .reg .s32 size; mov.s32 size, %%dynamic_smem_size; setp.ne.s32 p, size, 1;"
+               "@p bra.uni PAST; AGAIN: nanosleep.u32 %0; @!p bra.uni AGAIN; PAST: }" :: "r"(needed) : "memory");
 }
 """
 
@@ -151,7 +151,6 @@ _PLAIN: dict[type[Operation], Callable[[], Steps]] = {
     ops.AwaitEarlierLaunch: lambda: [T.ptx["griddepcontrol.wait"]()],
     ops.AllowNextLaunch: lambda: [T.ptx["griddepcontrol.launch_dependents"]()],
     ops.StoreCommit: lambda: [T.ptx["cp.async.bulk.commit_group"]()],
-    ops.EndBasicBlock: lambda: [T.cuda.func_call("tirlower_end_basic_block", source_code=_END_BASIC_BLOCK_SOURCE)],
     ops.MmaFence: lambda: [T.ptx["wgmma.fence.sync.aligned"]()],
     ops.MmaCommit: lambda: [T.ptx["wgmma.commit_group.sync.aligned"]()],
 }
@@ -332,6 +331,14 @@ def _(op: ops.PinRegisters) -> Steps:
     first, at = pointee(op.first), tirx.Var("register_index", "int32")
     pin = T.cuda.func_call("tirlower_fence_register", first.source[first.indices[0] + at], source_code=_PIN_SOURCE)
     return [tirx.For(at, 0, op.count, tirx.ForKind.UNROLLED, tirx.Evaluate(pin))]
+
+
+@_instructions.register
+def _(op: ops.EndBasicBlock) -> Steps:
+    needed = reduce(
+        tirx.bitwise_or, (tirx.reinterpret("uint32", value) for value in op.values), tirx.const(1, "uint32")
+    )
+    return [T.cuda.func_call("tirlower_end_basic_block", needed, source_code=_END_BASIC_BLOCK_SOURCE)]
 
 
 @_instructions.register

@@ -300,7 +300,9 @@ class PinRegisters(Operation):
 
 
 class EndBasicBlock(Operation):
-    """Does nothing, but the assembler schedules no instruction across it."""
+    """Does nothing, but the assembler schedules no instruction across it, and computes these words before it."""
+
+    values: tuple[Expr, ...] = ()
 
 
 class SetRegisters(Operation):

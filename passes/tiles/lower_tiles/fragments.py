@@ -17,7 +17,7 @@ from tirlower.analysis.tiles.register_layouts import Frame
 from tirlower.hardware import MMA_COLUMN_STEP
 from tirlower.ir import ops
 from tirlower.ir.annotations import REDUCE
-from tirlower.ir.nodes import dtype_of, element_bytes, find, rewrite, sequence, substitute
+from tirlower.ir.nodes import dtype_of, element_bytes, find, rewrite, sequence, substitute, variables
 from tirlower.ir.scalars import Index, all_of, assign, half_of, int32, registers, repeat, when
 from tirlower.ir.tile_ops import Nest, accesses
 from tirlower.passes.tiles.lower_tiles.layouts import Layouts
@@ -85,11 +85,30 @@ class FragmentNest:
     def _iterations(self) -> tirx.Stmt:
         layout = self.frame.layout
         if len(layout.axes) == 2 and not layout.is_whole:
-            return repeat("block", layout.axes[0][1].extent, self._block)
+            return repeat("block", layout.axes[0][1].extent, self._rows if self._skips_rows() else self._block)
         loop = repeat("element", layout.registers, lambda n: self._iteration(nth_element(layout, n), []))
         if self.nest.store.buffer.scope() == "local":
             return loop
         return when(all_of(tirx.EQ(self.threads.value_of(digit), 0) for digit in layout.replicas), loop)
+
+    def _skips_rows(self) -> bool:
+        column, _ = self.frame.axes[1]
+        is_in_registers = all(
+            each.source.scope() == "local" and not self._is_packed(each) for each in accesses(self.nest)
+        )
+        return self.nest.guard is not None and column not in variables(self.nest.guard) and is_in_registers
+
+    def _rows(self, block: ir.Expr) -> tirx.Stmt:
+        """One branch for each row, where a guard on each element would cost more than it spares."""
+
+        def row(half: ir.Expr) -> tirx.Stmt:
+            def element(n: ir.Expr) -> tirx.Stmt:
+                return self._at(self.nest.store, ((block, half), (n // 2, n % 2)), [])
+
+            guard = self._at(tirx.Evaluate(self.nest.guard), ((block, half), (0, 0)), []).value
+            return when(guard, repeat("element", 2 * self.frame.axes[1][1] // MMA_COLUMN_STEP, element))
+
+        return repeat("half", 2, row)
 
     def _block(self, block: ir.Expr) -> tirx.Stmt:
         pairs, odd = divmod(self.frame.axes[1][1] // MMA_COLUMN_STEP, 2)

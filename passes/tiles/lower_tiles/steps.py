@@ -11,6 +11,7 @@ from tirlower.ir.annotations import REDUCE, TILE, UNROLL
 from tirlower.ir.combine import TileCombine
 from tirlower.ir.nodes import constant, is_shared, pointee, renamed, rewrite, sequence, substitute, variables
 from tirlower.ir.operation import Operation
+from tirlower.ir.ops import EndBasicBlock
 from tirlower.ir.tile_ops import (
     Lane,
     Nest,
@@ -85,11 +86,19 @@ class StepLowering:
     def _sequence(self, steps: list[tirx.Stmt], threads: Threads) -> tirx.Stmt:
         """A product that directly follows another shares its fence."""
         lowered, is_fenced = [], False
-        for step in steps:
+        for at, step in enumerate(steps):
+            if EndBasicBlock.match(step):
+                step = EndBasicBlock(self._results_of(steps[:at])).stmt()
             mma = TileMma.match(step)
             lowered.append(lower_mma(mma, self.layouts, threads, is_fenced) if mma else self._lower(step, threads))
             is_fenced = mma is not None
         return sequence(lowered)
+
+    def _results_of(self, steps: list[tirx.Stmt]) -> tuple[ir.Expr, ...]:
+        """The assembler would sink a reduction, and the work that feeds it, into the block that next reads it."""
+        vectors = [nest.store.buffer for step in steps if (nest := Nest.match(step)) and nest.kind == REDUCE]
+        held = [self.layouts.local[vector] for vector in dict.fromkeys(vectors) if vector in self.layouts.local]
+        return tuple(each.storage[n] for each in held if each.is_partial for n in range(each.layout.registers))
 
     def _must_write_out(self, loop: tirx.For) -> bool:
         """Registers have no run-time index."""

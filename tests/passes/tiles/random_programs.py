@@ -23,6 +23,7 @@ OPTIONAL = [
     "FoldScales",
     "PersistTiles",
     "MulticastLoads",
+    "HoldOperands",
     "AliasEpilogueInput",
     "PipelineLoads",
     "PipelineMmas",
@@ -162,7 +163,7 @@ class Program:
             self.each(f"{one}[i, j] = T.float32(0)"),
             self.each(f"{operand}[i, j] = f16({clamp(f'{one}[i, j]')})"),
         )
-        match rng.choice(["product"] * 5 + ["chain", "chain", "promote", "promote", "store", "store", *range(12)]):
+        match rng.choice(["product"] * 5 + ["chain", "chain", "promote", "promote", "store", "store", *range(13)]):
             case "product":
                 self.product(counters, loaded, lines)
             case "chain":
@@ -209,6 +210,8 @@ class Program:
                 lines.append(self.each(f"{one}[i, j] = T.if_then_else({edge}, {kept}, T.float32(-3))"))
             case 10 if one != other:
                 lines.append(self.each(f"{one}[i, j] = {other}[{self.rows - 1} - i, (j + 1) % {WIDTH}]"))
+            case 11:
+                lines.append(self.each(f"if {vector}[i] > T.float32(0): {one}[i, j] = {other}[i, j] + T.float32(1)"))
             case _:
                 lines.append(self.each(f"{one}[i, j] = {one}[i, j] * T.float32({rng.choice([2, 0, -1])})"))
 

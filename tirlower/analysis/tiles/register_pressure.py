@@ -1,14 +1,14 @@
 """Which local tiles are live at each step, and so how many registers of a thread they take at once."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from math import prod
 
 from tvm import tirx
 
 from tirlower.analysis.tiles.effects import Variables, effects_of
 from tirlower.hardware import WARPGROUP_THREADS
-from tirlower.ir.annotations import ROLE, TEAMS
+from tirlower.ir.annotations import ROLE, SPECIALIZE, TEAMS
 from tirlower.ir.limits import Registers
 from tirlower.ir.nodes import element_bytes, find, statements
 from tirlower.ir.tile_kernel import TileKernel
@@ -18,14 +18,25 @@ _FOR_SCALARS = 28  # addresses, counters, row vectors and the temporaries of an 
 
 
 def fits_in_registers(body: tirx.Stmt, kernel: TileKernel) -> bool:
-    def registers(tile: tirx.Var) -> int:
-        if not tirx.is_buffer_var(tile) or tile.scope() != "local" or len(tile.shape) != 2:
-            return 0
-        return prod(map(int, tile.shape)) * element_bytes(tile) // (4 * WARPGROUP_THREADS * kernel.warpgroups)
+    return peak_registers(body, partial(_registers, kernel)) <= _for_tiles(kernel)
 
-    has_load_warps = any(stmt.attr_key == ROLE for stmt in find(kernel.body, tirx.AttrStmt))
-    budget = Registers.divide(kernel.warpgroups * kernel.requests.get(TEAMS, 1), has_load_warps)
-    return peak_registers(body, registers) + _FOR_SCALARS <= budget.for_compute
+
+def fit_together(tiles: Iterable[tirx.Var], kernel: TileKernel) -> bool:
+    return sum(_registers(kernel, tile) for tile in tiles) <= _for_tiles(kernel)
+
+
+def _registers(kernel: TileKernel, tile: tirx.Var) -> int:
+    if not tirx.is_buffer_var(tile) or tile.scope() != "local" or len(tile.shape) != 2:
+        return 0
+    return prod(map(int, tile.shape)) * element_bytes(tile) // (4 * WARPGROUP_THREADS * kernel.warpgroups)
+
+
+def _for_tiles(kernel: TileKernel) -> int:
+    """Before SpecializeWarps its request tells of the roles, and afterwards the body does."""
+    asked = kernel.requests.get(SPECIALIZE, 0)
+    has_load_warps = bool(asked) or any(stmt.attr_key == ROLE for stmt in find(kernel.body, tirx.AttrStmt))
+    teams = kernel.requests.get(TEAMS, max(asked, 1))
+    return Registers.divide(kernel.warpgroups * teams, has_load_warps).for_compute - _FOR_SCALARS
 
 
 def peak_registers(body: tirx.Stmt, registers: Callable[[tirx.Var], int]) -> int:
