@@ -72,23 +72,23 @@ def _remembering(service: str, answer_of: Callable[[int, int], int], find_scope:
 
     Each word of the table is written once, and a row counts only when all four have been, so readers need no lock.
     """
-    rows, unused = np.full((_REMEMBERED, 4), _NONE, np.int64), itertools.count()
+    name = f"{service}.remember"
+    rows, unused = np.full((_REMEMBERED + 1, 4), _NONE, np.int64), itertools.count()  # a last row ends the search
 
-    @tvm_ffi.register_global_func(f"{service}.remember", override=True)
+    @tvm_ffi.register_global_func(name, override=True)
     def remember(scope: int, device: int, size: int) -> int:
         answer = answer_of(device, size)
         if scope != _NONE and (row := next(unused)) < _REMEMBERED:
             rows[row] = scope, device, size, answer
         return answer
 
-    device, size, row = (tirx.Var(name, "int64") for name in ("device", "size", "row"))
-    scope, declare_scope = slot("int64")
+    device, size = tirx.Var("device", "int64"), tirx.Var("size", "int64")
+    (scope, declare_scope), (row, declare_row) = slot("int64"), slot("int32")
     table, declare_table = array_at(tirx.const(rows.ctypes.data, "uint64"), rows.size)
-    *key, answer = (table[4 * row + column] for column in range(4))
+    *key, answer = (table[4 * row[0] + column] for column in range(4))
     is_found = tirx.all(*(word == wanted for word, wanted in zip(key, (scope[0], device, size), strict=True)))
-    search = tirx.For(
-        row, 0, _REMEMBERED, tirx.ForKind.SERIAL, _if(tirx.all(is_found, answer != _NONE), tirx.Return(answer))
-    )
-    in_scope = tirx.SeqStmt([search, tirx.Return(call_packed(f"{service}.remember", scope[0], device, size))])
-    outside = tirx.Return(call_packed(f"{service}.remember", _NONE, device, size))
-    return compiled([device, size], [declare_scope, declare_table, find_scope(device, scope, in_scope), outside])
+    step = tirx.SeqStmt([_if(is_found, tirx.Return(answer)), tirx.BufferStore(row, row[0] + 1, [0])])
+    search = [declare_row, tirx.BufferStore(row, 0, [0]), tirx.While(answer != _NONE, step)]
+    in_scope, outside = (tirx.Return(call_packed(name, each, device, size)) for each in (scope[0], _NONE))
+    scoped = find_scope(device, scope, tirx.SeqStmt([*search, in_scope]))
+    return compiled([device, size], [declare_scope, declare_table, scoped, outside])
