@@ -67,5 +67,8 @@ def deterministic():
 
 
 @pytest.mark.parametrize("name", sorted(OPS))
-def test_every_operator_passes_opcheck(name, deterministic):
+def test_every_operator_passes_opcheck(name, deterministic, monkeypatch):
+    # The check for a changed argument compares by `allclose`, which torch 2.11 does not have for FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     assert set(torch.library.opcheck(getattr(OPS, name), tuple(SAMPLES[name]())).values()) == {"SUCCESS"}
