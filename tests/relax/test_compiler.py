@@ -30,7 +30,7 @@ def test_a_llama_block_is_right_and_race_free(llama, length):
 
 
 def test_all_of_the_block_but_its_norm_is_fused_into_kernels_on_the_tensor_cores(llama):
-    assert len(on_tensor_cores(llama)) == 6
+    assert len(on_tensor_cores(llama)) == 5
     assert llama.kernels.keys() - set(on_tensor_cores(llama)) == {"rms_norm"}
 
 

@@ -8,8 +8,8 @@ from tests.relax.models import function_of
 from tirlower.relax.splits import separate_splits
 
 
-@pytest.mark.parametrize(("rows", "products"), [(9, 2), (1, 0)], ids=["wgmma", "GEMV"])
-def test_a_gated_unit_is_two_products_and_no_more(rows, products):
+@pytest.mark.parametrize(("rows", "kernels", "products"), [(9, 1, 1), (1, 2, 0)], ids=["wgmma", "GEMV"])
+def test_a_gated_unit_is_its_products_and_no_more(rows, kernels, products):
     def gated(x, w, bias):
         parts = op.split(op.linear(x, w, bias), 2, -1)
         return op.multiply(op.nn.relu(parts[0]), parts[1])
@@ -19,7 +19,10 @@ def test_a_gated_unit_is_two_products_and_no_more(rows, products):
     x, w, bias = (np.random.default_rng(0).integers(-1, 2, shape).astype("float16") for shape in shapes)
     gate, up = np.split(x @ w.T + bias, 2, -1)
     np.testing.assert_array_equal(model.simulate(x, w, bias), np.maximum(gate, 0) * up)
-    assert (len(model.kernels), sum("wgmma" in kernel.source for kernel in model.kernels.values())) == (2, products)
+    assert (len(model.kernels), sum("wgmma" in kernel.source for kernel in model.kernels.values())) == (
+        kernels,
+        products,
+    )
 
 
 @pytest.mark.parametrize(

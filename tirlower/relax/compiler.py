@@ -17,6 +17,7 @@ from tirlower.driver.build import report
 from tirlower.driver.pipeline import Pipeline
 from tirlower.errors import TargetError, TirlowerError
 from tirlower.relax.attention import fuse_attention
+from tirlower.relax.gates import join_gates
 from tirlower.relax.kernels import Builder, current_context
 from tirlower.relax.model import Model
 from tirlower.relax.splits import separate_splits
@@ -91,11 +92,11 @@ def pipeline(**options: Any) -> tvm.transform.Pass:
 
 def _graph_passes(target: tvm.target.Target) -> tvm.transform.Pass:
     """TVM's own CUDA pipeline, less its scheduling."""
-    transform = relax.transform
+    transform, has_wgmma = relax.transform, architecture_of(target).has_wgmma
     return tvm.transform.Sequential(
         [
             *stock.library_dispatch_passes(target),
-            fuse_attention(architecture_of(target).has_wgmma),
+            fuse_attention(has_wgmma),
             separate_splits,
             fold_transposes,
             drop_idle_moves,
@@ -104,6 +105,7 @@ def _graph_passes(target: tvm.target.Target) -> tvm.transform.Pass:
             transform.FoldConstant(),
             transform.FuseOps(),
             transform.FuseTIR(),
+            *([join_gates] if has_wgmma else []),
             transform.RewriteDataflowReshape(),
             transform.DeadCodeElimination(),  # a reshape that has become a view needs no kernel
             *stock.dataflow_lower_passes(target),

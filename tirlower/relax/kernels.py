@@ -53,7 +53,7 @@ class Builder:
         if func.attrs.get("tirx.is_scheduled") or is_bound(func):
             return func
         has_wgmma = architecture_of(parse_target(self.target)).has_wgmma
-        if has_wgmma and any(map(_is_matrix_product, find(func.body, s_tir.SBlock))):
+        if has_wgmma and any(map(is_matrix_product, find(func.body, s_tir.SBlock))):
             return schedules.auto(func, expected_m=self.expected_m).mod["main"]
         try:
             return by_dlight(func, **json.loads(self.target))
@@ -74,7 +74,7 @@ def current_context() -> dict[str, Any]:
     }
 
 
-def _is_matrix_product(block: s_tir.SBlock) -> bool:
+def is_matrix_product(block: s_tir.SBlock) -> bool:
     """Whether the block sums products, and each factor has an axis that the other lacks.
 
     With a single row there is nothing for the tensor cores to reuse, and dlight's GEMV streams the weights as well.
