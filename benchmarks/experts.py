@@ -1,26 +1,31 @@
 """A layer of experts, from given ids and weights to the combined result, in service.
 
-python -m benchmarks.experts                     # every model and case
-python -m benchmarks.experts olmoe decode fp8    # some of them
+python -m benchmarks.experts                 # measure, and write docs/experts.md
+python -m benchmarks.experts --save FILE     # only measure; --load FILE then writes the page
 
 "Composed" is sort, gather, `torch._grouped_mm`, SwiGLU, `torch._grouped_mm` and a gathering combine, compiled. In FP8
-the products are DeepGEMM's. DeepGEMM and SonicMoE are peers where they are installed.
+the products are DeepGEMM's. DeepGEMM and SonicMoE are peers where they are installed. SonicMoE tunes itself for
+about 90 s on each shape, and so is left out of decoding and of the two large models.
 """
 
-import argparse
 import functools
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
+from benchmarks import pages
 from tirlower import schedules
 from tirlower.torch import experts
 from tirlower.tuning.timing import in_service
 
 Sides = dict[str, Callable[[], Any]]
+Figures = dict[str, dict[str, Any]]  # each side's seconds, and its peak of memory
+
+_PAGE = Path(__file__).parents[1] / "docs" / "experts.md"
 
 
 class Model(NamedTuple):
@@ -29,16 +34,21 @@ class Model(NamedTuple):
     count: int
     top_k: int
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.inner <= 1024
+
 
 MODELS = {
-    "olmoe": Model(2048, 1024, 64, 8),
-    "qwen3-30b": Model(2048, 768, 128, 8),
-    "qwen3-next": Model(2048, 512, 512, 10),
-    "qwen3-235b": Model(4096, 1536, 128, 8),
-    "mixtral": Model(4096, 14336, 8, 2),
-    "gpt-oss-20b": Model(2880, 2880, 32, 4),
+    "OLMoE": Model(2048, 1024, 64, 8),
+    "Qwen3-30B": Model(2048, 768, 128, 8),
+    "Qwen3-Next": Model(2048, 512, 512, 10),
+    "Qwen3-235B": Model(4096, 1536, 128, 8),
+    "Mixtral": Model(4096, 14336, 8, 2),
+    "gpt-oss-20B": Model(2880, 2880, 32, 4),
 }
 TOKENS = {"prefill": 8192, "skewed": 8192, "decode": 32, "training": 8192, "fp8": 8192}
+_TITLES = {"prefill": "Forward", "skewed": "Skewed", "decode": "32 tokens", "training": "With backward", "fp8": "FP8"}
 _ALIGNMENT = 128  # of DeepGEMM's groups
 
 
@@ -135,7 +145,7 @@ def make_sides(model: Model, case: str, gate_up: Any, down: Any) -> Sides:
     arguments = (*leaves[:3], ids, leaves[3])
     layers = {"ours": experts, "composed": _compiled(composed)}
     calls: dict[str, Any] = {name: (functools.partial(layer, *arguments), leaves) for name, layer in layers.items()}
-    if importlib.util.find_spec("sonicmoe"):
+    if importlib.util.find_spec("sonicmoe") and case != "decode" and model.hidden < 4096:
         calls["SonicMoE"] = _sonic(*arguments)
     if case != "training":
         return {name: call for name, (call, _) in calls.items()}
@@ -147,34 +157,47 @@ def _step(call: Callable[[], Any], leaves: list[Any], gradient: Any) -> Any:
     return torch.autograd.grad(call(), leaves, gradient)[0]
 
 
-def measure(sides: Sides) -> str:
+def measure(sides: Sides) -> Figures:
     results, peaks = {}, {}
     for name, call in sides.items():
         call()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        results[name] = call().float()
-        peaks[name] = torch.cuda.max_memory_allocated() - before
+        result = call()
+        peaks[name], results[name] = torch.cuda.max_memory_allocated() - before, result.float()
+        del result
         if not (error := (results[name] - results["ours"]).norm() / results["ours"].norm()) < 0.04:
-            raise SystemExit(f"The result of {name} is {error:.1%} from ours.")
+            raise AssertionError(f"The result of {name} is {error:.1%} from ours.")
     seconds = in_service({name: [call] for name, call in sides.items()})
-    return "; ".join(
-        f"{name} {time * 1e6:.0f} µs ({time / seconds['ours']:.3f}x), {peaks[name] >> 20} MiB"
-        for name, time in seconds.items()
-    )
+    return {name: {"seconds": seconds[name], "peak": peaks[name]} for name in sides}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*MODELS, *TOKENS]))
-    names = parser.parse_args().names
-    if unknown := set(names) - {*MODELS, *TOKENS}:
-        parser.error(f"There is no model or case {', '.join(sorted(unknown))}.")
-    for name in [each for each in MODELS if each in names] or MODELS:
-        matrices = make_weights(MODELS[name])
-        for case in [each for each in TOKENS if each in names] or TOKENS:
-            print(f"{name}, {case}: {measure(make_sides(MODELS[name], case, *matrices))}", flush=True)
+def cases_of(model: Model) -> list[str]:
+    return [case for case in TOKENS if case != "fp8" or model.is_narrow]
+
+
+def measure_model(model: Model) -> dict[str, Figures]:
+    matrices = make_weights(model)
+    return {case: measure(make_sides(model, case, *matrices)) for case in cases_of(model)}
+
+
+def markdown(results: dict[str, dict[str, Figures]]) -> str:
+    def row(name: str, figures: Figures) -> list[str]:
+        ours, peers = figures["ours"], [figures.get(peer) for peer in ("composed", "SonicMoE")]
+        ratios = [f"{peer['seconds'] / ours['seconds']:.2f}" if peer else "" for peer in peers]
+        peaks = " / ".join(f"{side['peak'] >> 20}" for side in (ours, *peers) if side)
+        return [name, f"{ours['seconds'] * 1e6:.0f}", *ratios, peaks]
+
+    rows = [
+        [title, *row(name, cases[case])]
+        for case, title in _TITLES.items()
+        for name, cases in results.items()
+        if case in cases
+    ]
+    shapes = "; ".join(f"{name}: {', '.join(map(str, MODELS[name]))}" for name in results)
+    header = ["Case", "Model", "Ours, µs", "Composed", "SonicMoE", "Peak MiB, in that order"]
+    return f"{pages.table(header, rows)}\n\nH, I, experts and top k are, for {shapes}."
 
 
 if __name__ == "__main__":
-    main()
+    pages.main(__doc__, _PAGE, lambda: {name: measure_model(model) for name, model in MODELS.items()}, markdown)

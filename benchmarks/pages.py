@@ -18,6 +18,8 @@ _PACKAGES = (
     "nvidia-cudnn-cu13",
     "sgl-deep-gemm",
     "flash-attn-4",
+    "sonic-moe",
+    "quack-kernels",
 )
 
 
