@@ -5,7 +5,8 @@ and it says what each loop nest is (`copy`, `mma`, `reduce`, `elementwise`) and 
 `persist`, `cluster`, `specialize`). Threads, barriers and PTX are the passes' business. A name will do for a block.
 """
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -56,6 +57,7 @@ def stage(sch: s_tir.Schedule, consumer: Block, tensor: str, loop: Loop, *, evic
     A ragged tensor must have been padded by `sch.pad_einsum`, whose padding block then becomes the copy.
     """
     consumer = _block(sch, consumer)
+    _loop(sch, loop)
     reads = [str(region.source.name) for region in sch.get(consumer).reads]
     if tensor in reads:
         load = sch.cache_read(consumer, reads.index(tensor), "shared")
@@ -123,9 +125,12 @@ def pipeline(sch: s_tir.Schedule, loop: Loop, stages: int, *, behind: Sequence[s
     """
     if _loop(sch, loop).kind != tirx.ForKind.SERIAL:
         raise ScheduleError(f"Loop {_name(sch, loop)} is not serial. Pipeline the loop over K tiles.")
+    names = list(behind) if isinstance(behind, Iterable) and not isinstance(behind, str) else [behind]
+    if behind is not None and not all(isinstance(name, str) for name in names):
+        raise ScheduleError(f"behind={behind!r} must be the names of local tiles.")
     _set(sch, loop, annotations.STAGES, whole_number(stages, "stages", least=1))
     if behind is not None:
-        _set(sch, loop, annotations.BEHIND, behind if isinstance(behind, str) else " ".join(behind))
+        _set(sch, loop, annotations.BEHIND, " ".join(map(str, names)))
 
 
 def persist(sch: s_tir.Schedule, loop: Loop, band: int = 8) -> None:
@@ -153,6 +158,8 @@ def warpgroups(sch: s_tir.Schedule, loop: Loop, count: int) -> None:
 
 def specialize(sch: s_tir.Schedule, loop: Loop, *, ping_pong: bool = False) -> None:
     """Give the loads warps of their own. With `ping_pong`, two warpgroups take alternate tiles."""
+    if not isinstance(ping_pong, Hashable) or ping_pong not in (False, True):
+        raise ScheduleError(f"ping_pong={ping_pong!r} is neither True nor False.")
     _request(sch, loop, annotations.SPECIALIZE, "teams", 2 if ping_pong else 1, range(1, 3))
 
 
@@ -165,13 +172,13 @@ def _request(sch: s_tir.Schedule, loop: Loop, key: str, name: str, value: int, a
     binding = _loop(sch, loop).thread_binding
     if binding is None or not binding.thread_tag.startswith("blockIdx"):
         raise ScheduleError(f"Loop {_name(sch, loop)} is not bound to blockIdx. Call bind_tiles on it first.")
-    if value not in allowed:
-        raise ScheduleError(f"{name}={value!r} must be from {allowed[0]} to {allowed[-1]}.")
+    if not isinstance(value, numbers.Integral) or value not in allowed:
+        raise ScheduleError(f"{name}={value!r} must be a whole number from {allowed[0]} to {allowed[-1]}.")
     _set(sch, loop, key, int(value))
 
 
 def _mark(sch: s_tir.Schedule, block: Block, kind: str, rank: int) -> Loop:
-    nest = _innermost(sch, block, rank)
+    nest = _innermost(sch, block, whole_number(rank, "rank"))
     for loop in nest:
         if constant(sch.get(loop).extent) is None:
             raise ScheduleError(
@@ -198,7 +205,9 @@ def _innermost(sch: s_tir.Schedule, block: Block, count: int) -> list[Loop]:
 
 def _block(sch: s_tir.Schedule, block: Block) -> Block:
     if not isinstance(block, str):
+        _node(sch, block, s_tir.schedule.SBlockRV, "A block or its name", "sch.get_sblock(name)")
         return block
+    _check_schedule(sch)
     try:
         return sch.get_sblock(block)
     except s_tir.ScheduleError:
@@ -206,9 +215,24 @@ def _block(sch: s_tir.Schedule, block: Block) -> Block:
 
 
 def _loop(sch: s_tir.Schedule, loop: Loop) -> tirx.For:
-    if not isinstance(loop, s_tir.schedule.LoopRV):
-        raise ScheduleError(f"A loop is needed here, not a {type(loop).__name__}. Take one from sch.get_loops(block).")
-    return sch.get(loop)
+    return _node(sch, loop, s_tir.schedule.LoopRV, "A loop", "sch.get_loops(block)")
+
+
+def _node(sch: s_tir.Schedule, given: Any, kind: type, what: str, source: str) -> Any:
+    _check_schedule(sch)
+    if not isinstance(given, kind):
+        raise ScheduleError(f"{what} is needed here, not {type(given).__name__}. Take one from {source}.")
+    try:
+        return sch.get(given)
+    except (IndexError, ValueError):
+        raise ScheduleError(
+            f"That loop or block is not, or no longer, in this schedule. Take it from {source}."
+        ) from None
+
+
+def _check_schedule(sch: Any) -> None:
+    if not isinstance(sch, s_tir.Schedule):
+        raise ScheduleError(f"A Schedule is needed here, not {type(sch).__name__}. Make one with tvm.s_tir.Schedule.")
 
 
 def _name(sch: s_tir.Schedule, loop: Loop) -> str:

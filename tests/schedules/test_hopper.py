@@ -68,6 +68,15 @@ def test_a_later_request_replaces_an_earlier_one():
         (lambda sch, m, n: hopper.pipeline(sch, m, 2), "not serial"),
         (lambda sch, m, n: hopper.pipeline(sch, sch.get_sblock("acc"), 2), "A loop is needed"),
         (lambda sch, m, n: hopper.bind_tiles(sch, sch.get_loops("acc")[-1]), "cannot be shared among CTAs"),
+        (lambda sch, m, n: hopper.mma(sch.mod, "acc"), "A Schedule is needed here, not IRModule"),
+        (lambda sch, m, n: hopper.persist(m, sch), "A Schedule is needed"),
+        (lambda sch, m, n: hopper.mma(sch, m), "A block or its name is needed"),
+        (lambda sch, m, n: hopper.stage(sch, "acc", "A", "k"), "A loop is needed here, not str"),
+        (lambda sch, m, n: hopper.copy(sch, "C", rank="2"), "rank='2'"),
+        (lambda sch, m, n: hopper.cluster(sch, m, 2.0), "size=2.0"),
+        (lambda sch, m, n: hopper.specialize(sch, m, ping_pong="no"), "ping_pong='no'"),
+        (lambda sch, m, n: hopper.pipeline(sch, n, 2, behind=[1]), r"behind=\[1\]"),
+        (lambda sch, m, n: hopper.persist(unscheduled(64), m), "not, or no longer, in this schedule"),
     ],
 )
 def test_misuse_names_its_cause(misuse, cause):
