@@ -1,56 +1,61 @@
 """A linear layer with 4-bit weights and a scale for each 128 of them, decoded in registers.
 
-Only the left operand of a tensor-core product can come from registers, so the kernel computes the transpose: weights
-are the rows, and tokens the columns. The format is the kernel's own business, and the compiler knows none. It runs in
-the simulator, so it needs no GPU.
+The format is the function's own business: the compiler knows none, and works from the expression. Any order of the
+weights will do, and one that follows the tensor cores' layout takes fewer instructions. It runs in the simulator, so it
+needs no GPU.
 """
+
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-from tvm import s_tir
+from tvm import te, tirx
 
 import tirlower
-from tirlower.schedules import tiles
+from tirlower import schedules
 
 GROUP = 128
 
 
-@tiles.kernel
-def linear(x, packed, scales, out, rows_per_tile, tokens_per_tile):
-    """`packed` is as `pack` leaves it, and `scales` is [K / 128, N]."""
-    m, n = tiles.grid(tiles.cdiv(x.shape[0], tokens_per_tile), tiles.cdiv(packed.shape[0], rows_per_tile))
-    tokens, rows = tiles.block(m, tokens_per_tile), tiles.block(n, rows_per_tile)
-    acc, is_small = tiles.zeros(rows_per_tile, tokens_per_tile), tokens_per_tile <= 32
-    for k in tiles.range(x.shape[1] // 256, stages=8 if is_small else 2):
-        words = packed[rows, tiles.block(k, 64)]
-        # Four small tiles of tokens can share a stage. Large ones take turns, in a loop of their own.
-        for nibble in range(4) if is_small else tiles.range(4):
-            scale, activations = scales[2 * k + nibble // 2, rows], x[tokens, tiles.block(4 * k + nibble, 64)]
-            weights = ((words >> 4 * nibble & 15) - 8) * scale[:, None]
-            acc += weights.astype(x.dtype) @ activations.T
-    out[tokens, rows] = acc.T
+def in_order(k: Any) -> tuple[Any, Any]:
+    """The word of a row that holds its k-th weight, and the weight's first bit."""
+    return k // 8, k % 8 * 4
 
 
-def pack(levels: np.ndarray) -> np.ndarray:
-    """From [N, K] values of 0 to 15. A word holds four that are 64 apart, so that neighbours decode together."""
-    quarters = levels.astype(np.uint16).reshape(len(levels), -1, 4, 64)
-    return sum(quarters[:, :, nibble] << 4 * nibble for nibble in range(4)).reshape(len(levels), -1).view(np.int16)
+def in_pairs(k: Any) -> tuple[Any, Any]:
+    """A word holds the eight of each 32 weights that one thread multiplies, with neighbours 16 bits apart."""
+    return k // 32 * 4 + k % 8 // 2, k // 8 % 4 * 4 + k % 2 * 16
 
 
-def schedule(n: int, k: int, expected_m: int) -> s_tir.Schedule:
-    x, packed, scales = tiles.tensor("M", k), tiles.tensor(n, k // 4, dtype="int16"), tiles.tensor(k // GROUP, n)
-    return linear(x, packed, scales, tiles.tensor("M", n), *((64, 16) if expected_m <= 64 else (128, 256)))
+def linear(n: int, depth: int, place: Any = in_pairs) -> tirx.PrimFunc:
+    """(x[M, K], words[N, K / 8], scales[K / 128, N], out[M, N])"""
+    m, k = tirx.Var("M", "int32"), te.reduce_axis((0, depth), "k")
+    x, words = te.placeholder((m, depth), "bfloat16", "x"), te.placeholder((n, depth // 8), "int32", "words")
+    scales = te.placeholder((depth // GROUP, n), "bfloat16", "scales")
+
+    def weight(j: Any, at: Any) -> Any:
+        word, shift = place(at)
+        return ((words[j, word] >> shift & 15) - 8).astype("bfloat16") * scales[at // GROUP, j]
+
+    sums = te.compute((m, n), lambda i, j: te.sum(x[i, k].astype("float32") * weight(j, k).astype("float32"), k))
+    out = te.compute((m, n), lambda i, j: sums[i, j].astype("bfloat16"), "out")
+    return te.create_prim_func([x, words, scales, out])
+
+
+def pack(levels: np.ndarray, place: Any = in_pairs) -> np.ndarray:
+    """From [N, K] values of 0 to 15."""
+    word, shift = place(np.arange(levels.shape[1], dtype=np.uint32))
+    fields = (levels.astype(np.uint32) << shift).take(np.argsort(word), axis=1)
+    return fields.reshape(len(levels), -1, 8).sum(2, dtype=np.uint32).view(np.int32)
 
 
 def main() -> None:
-    rng, (m, n, k) = np.random.default_rng(0), (20, 192, 512)
+    rng, (m, n, k) = np.random.default_rng(0), (10, 56, 256)
     levels, x = rng.integers(0, 16, (n, k)), rng.normal(size=(m, k)).astype(ml_dtypes.bfloat16)
-    scales = rng.uniform(0.01, 0.02, (k // GROUP, n)).astype(x.dtype)
+    scales, out = rng.uniform(0.01, 0.02, (k // GROUP, n)).astype(x.dtype), np.empty((m, n), x.dtype)
+    tirlower.build(schedules.auto(linear(n, k), expected_m=m), strict=True).simulate(x, pack(levels), scales, out)
     weights = ((levels - 8) * scales.astype(np.float32).T.repeat(GROUP, 1)).astype(np.float32).astype(x.dtype)
-    for expected_m in (16, 4096):
-        out = np.empty((m, n), x.dtype)
-        tirlower.build(schedule(n, k, expected_m), strict=True).simulate(x, pack(levels), scales, out)
-        np.testing.assert_allclose(out.astype(float), x.astype(float) @ weights.astype(float).T, rtol=2**-8, atol=1e-4)
+    np.testing.assert_allclose(out.astype(float), x.astype(float) @ weights.astype(float).T, rtol=2**-8, atol=1e-4)
     print("Right, and free of races.")
 
 

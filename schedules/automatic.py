@@ -1,18 +1,19 @@
 """Schedule the user's own function."""
 
 import contextlib
-import dataclasses
+import functools
 
 import tvm
 from tvm import s_tir, tirx
 
 from tirlower.errors import ScheduleError
 from tirlower.ir.nodes import find, variables
-from tirlower.ir.remarks import Remark, with_remarks
+from tirlower.ir.remarks import with_remarks
 from tirlower.ir.size_limits import check_limits
-from tirlower.schedules.config import Config, ConfigLike
+from tirlower.schedules.config import Config, ConfigLike, whole_number
+from tirlower.schedules.gemm.dispatch import schedule_product
 from tirlower.schedules.matching.assembly import Assembly
-from tirlower.schedules.matching.fallback import ORIGIN, by_dlight, by_dlight_or_refuse, dlight_remark, is_bound
+from tirlower.schedules.matching.fallback import by_dlight, by_dlight_or_refuse, dlight_remark, is_bound
 from tirlower.schedules.matching.matmul import Matmul
 from tirlower.schedules.matching.partition import Partition, partition
 from tirlower.schedules.matching.signature import Declined, Signature
@@ -29,6 +30,7 @@ def auto(
     or refuses under `strict=True`. `expected_m` and `config` are as for `matmul`, and apply to every product.
     """
     func, config = _only_function(func), Config.of(config)
+    expected_m = None if expected_m is None else whole_number(expected_m, "expected_m")
     check_limits(func)
     if is_bound(func):
         raise ScheduleError("The function's loops are already bound to threads. Give it to tirlower.build as it is.")
@@ -47,15 +49,8 @@ def auto(
         reasons += [group.why for group in groups if group.root.reduction]
         with contextlib.suppress(Declined):  # it may yet take the stages one by one
             return _remarked(by_dlight(func), next(iter(reasons), "it holds no sum of products"))
-    assembly = Assembly(signature, parts, dict(func.attrs.items()), config, expected_m)
-    try:
-        return assembly.schedule()
-    except ScheduleError as error:
-        if config == Config() or not any(group.combines_columns for group in groups):
-            raise
-        remark = Remark(ORIGIN, "no epilogue combines columns", str(error).rstrip("."), "Leave more to the planner")
-    parts = [partition(part, combines_columns=False) if isinstance(part, Graph) else part for part in read]
-    return s_tir.Schedule(with_remarks(dataclasses.replace(assembly, parts=parts).schedule().mod["main"], [remark]))
+    tiler = functools.partial(schedule_product, expected_m=expected_m)
+    return Assembly(signature, dict(func.attrs.items()), config, tiler).with_most_fused(read, expected_m)
 
 
 def _only_function(source: tirx.PrimFunc | tvm.IRModule) -> tirx.PrimFunc:

@@ -24,7 +24,8 @@ from tirlower.ir.remarks import Remark, with_remarks
 from tirlower.ir.scalars import declare
 from tirlower.schedules import planner
 from tirlower.schedules.config import Config, ConfigLike, whole_number
-from tirlower.schedules.gemm import repack
+from tirlower.schedules.dtypes import itemsize
+from tirlower.schedules.gemm import chaining, decoding, repack
 from tirlower.schedules.gemm.nests import guarded
 from tirlower.schedules.gemm.spec import (
     Product,
@@ -200,7 +201,7 @@ def _modest(plan: planner.Plan, config: Config) -> planner.Plan:
 
 def _moved(product: Product) -> list[tirx.Buffer]:
     """The tensors whose tiles are copied: without terms to sum, the operands are never read."""
-    operands = {load.source for load in product.operands} if constant(product.k) == 0 else set()
+    operands = {load.source for load in product.main_loop_loads()} if constant(product.k) == 0 else set()
     return [tensor for tensor in product.tiled_tensors() if tensor not in operands]
 
 
@@ -245,7 +246,7 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         n=size(product.n, _USUAL_SIDE) * (1 + len(product.sections)),
         k=size(product.k, _USUAL_SIDE),
         batches=groups or size(product.batches, _USUAL_BATCHES),
-        operand_bytes=element_bytes(product.a),
+        operand_bytes=itemsize(product.operand_type),
         a_transposed=product.is_transposed(product.a),
         b_transposed=product.is_transposed(product.b),
         block_scaled=product.block_scales is not None,
@@ -270,4 +271,7 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         column_period=math.lcm(*(partner.period for partner in product.partners)),
         column_run=math.gcd(*(partner.run for partner in product.partners)),
         whole_rows=product.reduces_rows,
+        table_bytes=sum(window.nbytes for window in product.repeating_tables()),
+        reduced_span=product.reduced_span,
+        computed=chaining.for_planner(product.inner) if product.inner else decoding.for_planner(product),
     )

@@ -3,10 +3,12 @@
     the accumulator's row alone       into registers, before the product, which hides its latency
     the accumulator's column alone    into shared memory, before the product
     both                              through shared memory, if a tile reads a box of it
+    ... and the box repeats           the same, but whole, and before the product
     anything else                     straight from global memory
 
 The output leaves in chunks of `store_columns` of the accumulator's columns, each through a staging tile. A named value
-gets a local tile of that size, or a vector if it is the same along a row. A reduction needs the row in one chunk.
+gets a local tile of that size, or a vector if it is the same along a row. A reduction needs its row or head to be
+one chunk.
 """
 
 import math
@@ -16,10 +18,10 @@ from tvm import ir, sym, tirx
 from tvm_ffi import structural_mutate
 
 from tirlower import hardware
-from tirlower.ir.nodes import callee, constant, dtype_of, find, sequence, substitute, variables
+from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, find, sequence, substitute, variables
 from tirlower.ir.scalars import assign
 from tirlower.schedules.gemm.nests import NestWriter, guarded, within
-from tirlower.schedules.gemm.spec import Partner, Product, RowReduction, as_expr, distinct, index_var, same
+from tirlower.schedules.gemm.spec import HEAD, Partner, Product, RowReduction, as_expr, distinct, index_var, same
 from tirlower.schedules.gemm.windows import Window
 from tirlower.schedules.planner.problem import Choice
 
@@ -45,14 +47,17 @@ class Epilogue:
         }
         totals = [axes.total, *(section.total for section in product.sections)]
         self._element |= {total: acc[self._i, self._column] for total, acc in zip(totals, accs, strict=True)}
-        self._element |= {each.total: accs[0][self._i, self._partner_column(each)] for each in product.partners}
-        self._by_column = {axes.column, *totals, *(partner.total for partner in product.partners)}
+        self._element |= {var: accs[0][self._i, self._partner_column(each)] for each, var in product.partners.items()}
+        if span := product.reduced_span:
+            self._element[HEAD] = substitute(self._element[axes.column], {self._j: 0}) // span
+        self._by_column = {axes.column, *totals, *product.partners.values()}
         self._computed = self._by_column - {axes.column} | {named.var for named in product.values}
         self._fetched: list[tuple[ir.TensorLoad, ir.Expr]] = []
         self._conditional = _conditional_loads([step.value for step in (*product.values, *product.outputs)])
 
-    def before_product(self) -> list[tirx.Stmt]:
+    def before_product(self, with_tables: bool = True) -> list[tirx.Stmt]:
         product, i, j = self._product, self._i, self._j
+        tables = product.repeating_tables() if with_tables else []
         whole = self._corner | {self._across: self._corner[self._across] + j}
         return [
             *(
@@ -63,24 +68,42 @@ class Epilogue:
                 self._fetch(load, self._element, {i: self._choice.mma_rows}, "local", [i])
                 for load in product.vector_inputs(self._down)
             ),
+            *filter(None, (self._fetch_table(each.load, self._width, self._column) for each in tables)),
         ]
 
     def stores(self) -> tirx.Stmt:
         product, extents = self._product, self._extents
         nests = [self._fetch(load, self._element, extents, "shared", list(extents)) for load in product.tile_inputs()]
-        nests += filter(None, map(self._fetch_table, product.table_inputs()))
+        nests += filter(
+            None, (self._fetch_table(load, self._choice.store_columns, self._j) for load in product.table_inputs())
+        )
         nests += self._named_values()
         # Every value is computed before the first leaves, because an output may be one of the inputs.
-        staged = [self._stage(out) for out in product.outputs if product.is_staged(out.buffer, out.indices)]
+        staged = [self._stage(out) for out in product.outputs if self._is_staged(out)]
         nests += [compute for compute, _ in staged]
-        nests += [self._direct(out) for out in product.outputs if not product.is_staged(out.buffer, out.indices)]
+        nests += [self._direct(out) for out in product.outputs if not self._is_staged(out)]
         nests += [store for _, store in staged]
         if self._looped:
             return self._writer.pipelined(self._chunk, self._chunks, self._choice.store_slots, nests)
         return sequence(nests)
 
+    def into(self, operand: tirx.Buffer) -> list[tirx.Stmt]:
+        """Leave the one output in a local tile, with zeros past its last column, for another product to take."""
+        (output,), nests = self._product.outputs, self._named_values()
+        is_real = substitute(self._product.axes.column < self._product.n, self._element)
+        value = tirx.Select(is_real, self._value(output.value), tirx.const(0, dtype_of(operand)))
+        return [*nests, self._writer.elementwise("hand_on", self._extents, assign(operand[self._i, self._j], value))]
+
+    def _is_staged(self, output: tirx.BufferStore) -> bool:
+        width = list(self._extents.values())[-1] * element_bytes(output.buffer)
+        return self._product.is_staged(output.buffer, output.indices) and width % hardware.TMA_ALIGNMENT == 0
+
     def _partner_column(self, partner: Partner) -> ir.Expr:
-        """Whole groups of 8 columns away, which is in the same thread. Each chunk has its own code."""
+        """The neighbour, or whole groups of 8 columns away, so in the same thread. Each chunk has its own code."""
+        if partner.flipped:
+            chunks, columns = divmod(partner.flipped, self._choice.store_columns)
+            chunk = (self._chunk ^ chunks if chunks else self._chunk) if self._looped else 0
+            return chunk * self._choice.store_columns + (self._j ^ columns if columns else self._j)
         step, distances = hardware.MMA_COLUMN_STEP, partner.distances
         run = self._chunk * self._choice.store_columns // partner.run
         groups = as_expr(distances[0] // step)
@@ -111,15 +134,16 @@ class Epilogue:
         is_copy = scope == "shared" and not never_happens
         return (self._writer.copy if is_copy else self._writer.elementwise)(f"load_{name}", extents, store)
 
-    def _fetch_table(self, load: ir.TensorLoad) -> tirx.Stmt | None:
-        """None if this tile's part of the table is no box, or takes more room than a tile."""
+    def _fetch_table(self, load: ir.TensorLoad, width: int, column: ir.Expr) -> tirx.Stmt | None:
+        """For so many columns, of which `column` is the present one. None if they read no box, or a larger one."""
         axes, choice = self._product.axes, self._choice
-        window = Window.of(load, {axes.row: choice.tile_m, axes.column: choice.store_columns})
-        if window is None or math.prod(window.shape) > choice.tile_m * choice.store_columns:
+        window = Window.of(load, {axes.row: choice.tile_m, axes.column: width})
+        if window is None or math.prod(window.shape) > choice.tile_m * width:
             return None
-        first = self._corner | {axes.column: substitute(self._element[axes.column], {self._j: 0})}
-        tile, copy = window.staged(self._writer, first)
-        self._fetched.append((load, tile[tuple(window.place(first, {axes.row: self._i, axes.column: self._j}))]))
+        start = substitute(self._element[axes.column], dict.fromkeys(variables(column), 0))
+        first = self._corner | {axes.column: start}
+        tile, copy = self._writer.stage(window, first)
+        self._fetched.append((load, tile[tuple(window.place(first, {axes.row: self._i, axes.column: column}))]))
         return copy
 
     def _named_values(self) -> list[tirx.Stmt]:
@@ -163,8 +187,12 @@ class Epilogue:
     def _value(self, value: ir.Expr, is_row: bool = False) -> ir.Expr:
         """Elements past the edge are computed and never stored. They never leave a tensor, nor divide by zero."""
         product, axes = self._product, self._product.axes
-        is_real = [axes.row < product.m, *([] if is_row else [axes.column < product.n])]
-        last_real = {axes.row: tirx.min(axes.row, product.m - 1), axes.column: tirx.min(axes.column, product.n - 1)}
+        routing, ends = product.routing, {axes.row: product.m, axes.column: product.n}
+        ends |= {axes.row: routing.row_limit} if routing and routing.row_limit is not None else {}
+        ends |= {HEAD: product.n // product.reduced_span} if product.reduced_span else {}
+        is_real = [axis < end for axis, end in ends.items() if not (is_row and axis.same_as(axes.column))]
+        is_real += [routing.is_real] if routing and routing.is_real is not None else []
+        last_real = {axis: tirx.min(axis, end - 1) for axis, end in ends.items()}
         written = {output.buffer for output in product.outputs}
 
         def source(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
@@ -209,7 +237,9 @@ class Epilogue:
     def _guarded_store(self, output: tirx.BufferStore, value: ir.Expr) -> tirx.Stmt:
         indices = [substitute(index, self._element) for index in output.indices]
         claims = within(output.buffer, indices, set(self._extents))
-        routing = self._product.routing
+        routing, span = self._product.routing, self._product.reduced_span
+        if HEAD in variables(list(output.indices)):
+            claims.append(self._element[HEAD] < self._product.n // span)
         if routing and routing.row_limit is not None:
             claims.append(substitute(self._product.axes.row < routing.row_limit, self._element))
         return guarded(claims, tirx.BufferStore(output.buffer, value, indices))

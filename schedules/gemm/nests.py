@@ -3,17 +3,28 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import ir, s_tir, tirx
 
+from tirlower.ir.annotations import STAGES
 from tirlower.ir.nodes import dtype_of, find, sequence, substitute, variables
 from tirlower.schedules import hopper
 from tirlower.schedules.gemm.spec import as_expr, distinct, index_var
+from tirlower.schedules.gemm.windows import Window
 
 Mark = Callable[[s_tir.Schedule], None]
 
 _BLOCK_THREADS = 256
+
+
+class Side(NamedTuple):
+    """Along the product's `axis`, `offset` walks `length` elements, from `start` past the tile's corner."""
+
+    axis: tirx.Var
+    offset: tirx.Var
+    length: int
+    start: int = 0
 
 
 class NestWriter:
@@ -41,6 +52,33 @@ class NestWriter:
             name, extents, body, functools.partial(hopper.copy, rank=len(extents), evict=evict, stages=stages)
         )
 
+    def stage(
+        self, window: Window, first: Mapping[tirx.Var, Any], evict: str = "normal"
+    ) -> tuple[tirx.Buffer, tirx.Stmt]:
+        """A shared tile for the box of the tile that starts at `first`, and its copy."""
+        tensor, extents = window.load.source, dict(zip(map(index_var, "ij"), window.shape, strict=True))
+        tile = self.allocate(f"{tensor.name}_shared", window.shape, dtype_of(tensor), "shared")
+        store = tirx.BufferStore(tile, window.element(first, list(extents)), list(extents))
+        return tile, self.copy(f"load_{tensor.name}", extents, store, evict)
+
+    def operand(
+        self, name: str, load: ir.TensorLoad, corner: Mapping[tirx.Var, Any], own: Side, depth: Side, evict: str
+    ) -> tuple[tirx.Stmt, ir.Expr]:
+        """The copy of an operand's tile, in the tensor's own axis order, and the element that the product reads."""
+        sides = (own, depth) if depth.axis in variables(load.indices[-1]) else (depth, own)
+        extents = {side.offset: side.length for side in sides}
+        shared = self.allocate(f"{name}_shared", list(extents.values()), dtype_of(load), "shared")
+        moved = {side.axis: corner[side.axis] + (side.start + side.offset) for side in sides}
+        store = tirx.BufferStore(shared, padded(substitute(load, {**corner, **moved}), set(extents)), list(extents))
+        return self.copy(f"load_{name.lower()}", extents, store, evict), shared[tuple(extents)]
+
+    def multiply(
+        self, acc: tirx.Buffer, a: ir.Expr, b: ir.Expr, i: tirx.Var, j: tirx.Var, k: tirx.Var, depth: int
+    ) -> tirx.Stmt:
+        term = tirx.Cast(dtype_of(acc), a) * tirx.Cast(dtype_of(acc), b)
+        extents = {i: int(acc.shape[0]), j: int(acc.shape[1]), k: depth}
+        return self.mma(extents, tirx.BufferStore(acc, acc[i, j] + term, [i, j]))
+
     def elementwise(self, name: str, extents: Mapping[tirx.Var, int], body: tirx.Stmt) -> tirx.Stmt:
         return self._nest(name, extents, body, functools.partial(hopper.elementwise, rank=len(extents)))
 
@@ -52,9 +90,7 @@ class NestWriter:
 
     def pipelined(self, var: tirx.Var, extent: Any, stages: int, nests: Sequence[tirx.Stmt]) -> tirx.Stmt:
         """A serial loop round `nests`, whose shared tiles get `stages` slots."""
-        first = find(nests[0], s_tir.SBlock)[0].name_hint
-        self.marks.append(lambda sch: hopper.pipeline(sch, sch.get_loops(sch.get_sblock(first))[0], stages))
-        return loop(var, extent, sequence(nests))
+        return tirx.For(var, as_expr(0), as_expr(extent), tirx.ForKind.SERIAL, sequence(nests), None, {STAGES: stages})
 
     def tile_block(self, body: tirx.Stmt) -> tirx.Stmt:
         """The block that owns the tiles. It claims the whole of each tensor that it touches."""

@@ -1,7 +1,8 @@
 """A matrix product and its epilogue, before any tiling. Every built-in schedule starts from one."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,14 @@ from tvm_ffi import structural_equal
 
 from tirlower import hardware
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, substitute, variables
-from tirlower.schedules.dtypes import OUTPUT_TYPES, itemsize
+from tirlower.schedules.dtypes import BYTE_TYPES, OUTPUT_TYPES, itemsize
 from tirlower.schedules.gemm.windows import Window
+from tirlower.schedules.planner.operands import DECODED_DEPTHS
 from tirlower.schedules.planner.problem import SCALE_BLOCK
+
+HEAD = tirx.Var("head", "int32")  # `column // reduced_span`, in a value that all of those columns share
+
+_MOST_HELD_TABLE_BYTES = 32 << 10  # for 64 rows; beside them, a full tile keeps three stages
 
 
 def index_var(name: str) -> tirx.Var:
@@ -44,6 +50,7 @@ class Routing:
     live: ir.Expr  # whether the tile runs
     row_limit: ir.Expr | None = None  # if set, rows from here on belong to another group
     row_alignment: int = 0  # if set, the group changes only at multiples of this many rows
+    is_real: ir.Expr | None = None  # if set, the other rows are padding, and whatever the epilogue looks up is not read
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,29 +59,48 @@ class Section:
 
     total: tirx.Var
     b: ir.TensorLoad
+    b_scale: ir.TensorLoad | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Partner:
-    """The finished sum at another column of the same row, as a rotary embedding reads it."""
+    """Another column of the same row, whose sum the same thread holds. A rotary embedding reads such."""
 
-    total: tirx.Var
-    run: int  # so many columns are at the same distance from their partners
-    distances: tuple[int, ...]  # of each run in turn, and then again; no partner is outside this period
+    flipped: int = 0  # if set, the partner of column j is `j ^ flipped`
+    run: int = 0  # or else, so many columns are at the same distance from their partners:
+    distances: tuple[int, ...] = ()  # that of each run in turn, and then again; no partner is outside this period
 
     @property
     def period(self) -> int:
-        return self.run * len(self.distances)
+        return 1 << self.flipped.bit_length() if self.flipped else self.run * len(self.distances)
 
 
 @dataclass(frozen=True, eq=False)
 class RowReduction:
-    """`var` is `start`, combined with `value` at every column of the row."""
+    """`var` is `start`, combined with `value` at every column of the row, or of one head."""
 
     var: tirx.Var
     value: ir.Expr
     combine: Any  # tirx.Add, Max or Min
     start: ir.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Decoding:
+    """An operand that is computed in registers. In its place, the product names the load that brings most of it."""
+
+    of_b: bool
+    value: ir.Expr  # in the other operand's type
+    scale: ir.Expr | None  # a float32 factor of each term, which runs of `scale_depth` terms share
+    is_term: ir.Expr  # whether `depth` is below K
+
+    @property
+    def loads(self) -> list[ir.TensorLoad]:
+        return distinct(find([self.value, self.scale], ir.TensorLoad))
+
+    def changed(self, change: Callable[[ir.Expr], ir.Expr]) -> "Decoding":
+        scale = None if self.scale is None else change(self.scale)
+        return Decoding(self.of_b, change(self.value), scale, change(self.is_term))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,20 +121,53 @@ class Product:
     attrs: dict[str, Any] = field(default_factory=dict)
     values: list[tirx.Bind | RowReduction] = field(default_factory=list)  # named for later ones and for `outputs`
     sections: list[Section] = field(default_factory=list)
-    partners: list[Partner] = field(default_factory=list)
+    partners: dict[Partner, tirx.Var] = field(default_factory=dict)  # and the finished sum there
     scale_depth: int = SCALE_BLOCK  # so many terms share their block scales
     column_scales: bool = False  # B's differ from column to column, and not only from block to block
+    reduced_span: int = 0  # if set, reductions are over heads of so many columns
+    decoding: Decoding | None = None
+    inner: "Product | None" = None  # if set, A is its one output, and its columns are this one's depth
 
     def __str__(self) -> str:
         """What is computed, and nothing about how."""
         routing = [value for _, value in self.routing.scalars] if self.routing else []
         steps = [*self.operands, *(self.block_scales or ()), *routing, *(step.value for step in self.values)]
+        steps += [self.decoding.value, self.decoding.scale] if self.decoding else []
+        steps += [self.inner] if self.inner else []
         steps += [part for output in self.outputs for part in (output.buffer[tuple(output.indices)], output.value)]
         return "; ".join(str(step).splitlines()[-1] for step in steps)
 
     @property
     def operands(self) -> list[ir.TensorLoad]:
         return [self.a, self.b, *(section.b for section in self.sections)]
+
+    @property
+    def term(self) -> ir.Expr:
+        """Of a product whose operands are both loaded."""
+        factors = (self.a, self.b, *(self.block_scales or ()))
+        return functools.reduce(tirx.Mul, [factor.astype(dtype_of(self.axes.total)) for factor in factors])
+
+    @property
+    def operand_type(self) -> str:
+        return dtype_of(self.decoding.value if self.decoding else self.b)
+
+    @property
+    def packed(self) -> ir.TensorLoad | None:
+        """The load that stands for a decoded operand."""
+        return None if self.decoding is None else self.b if self.decoding.of_b else self.a
+
+    @property
+    def decoded_axes(self) -> tuple[tirx.Var, tirx.Var]:
+        """That of the decoded operand, and the other's."""
+        row, column = self.axes.row, self.axes.column
+        return (column, row) if self.decoding and self.decoding.of_b else (row, column)
+
+    def decoded_windows(self, side: int, depth: int) -> list[Window]:
+        """The boxes that TMA brings for a tile of the decoded operand."""
+        spans = {self.decoded_axes[0]: side, self.axes.depth: depth}
+        loads = self.decoding.loads if self.decoding else []
+        movable = [load for load in loads if same(load, self.packed) or tma_condition(load.source) == []]
+        return [window for load in movable if (window := Window.of(load, spans))]
 
     @property
     def reduces_rows(self) -> bool:
@@ -130,21 +189,36 @@ class Product:
             outputs=[substitute(output, new) for output in self.outputs],
             block_scales=self.block_scales and tuple(substitute(list(self.block_scales), new)),
             values=values,
-            sections=[Section(section.total, substitute(section.b, new)) for section in self.sections],
+            sections=[Section(each.total, *substitute([each.b, each.b_scale], new)) for each in self.sections],
+            inner=self.inner and self.inner.substituted(new),
+            decoding=self.decoding and self.decoding.changed(lambda value: substitute(value, new)),
         )
 
     def is_transposed(self, operand: ir.TensorLoad) -> bool:
         """Whether K is not the operand's contiguous axis."""
-        return self.axes.depth not in variables(operand.indices[-1])
+        return not variables(operand.indices[-1]) & {self.axes.depth, (self.inner or self).axes.depth}
+
+    @property
+    def tile_scalars(self) -> set[tirx.Var]:
+        """The variables that are the same for a whole tile."""
+        return {self.axes.batch, *(var for var, _ in (self.routing.scalars if self.routing else ()))}
 
     def epilogue_loads(self) -> list[ir.TensorLoad]:
         return distinct(find([step.value for step in (*self.values, *self.outputs)], ir.TensorLoad))
 
     def tile_inputs(self) -> list[ir.TensorLoad]:
         """The epilogue's inputs that are laid out like the output, and so can be staged in shared memory."""
-        return [load for load in self.epilogue_loads() if self.is_staged(load.source, load.indices)]
+        is_transposed = self.decoding is not None and self.decoding.of_b
+        return [
+            load for load in self.epilogue_loads() if self.is_staged(load.source, load.indices) and not is_transposed
+        ]
 
     def table_inputs(self) -> list[ir.TensorLoad]:
+        """The tables that are staged a chunk at a time."""
+        held = [window.load for window in self.repeating_tables()]
+        return [load for load in self._tables() if not any(same(load, other) for other in held)]
+
+    def _tables(self) -> list[ir.TensorLoad]:
         """Other inputs of which a tile reads a box, such as `cos[row, column % 128]`.
 
         Staging rules out swapped and split tiles, so it is for epilogues that rule those out already.
@@ -158,16 +232,22 @@ class Product:
             and load.source not in written
             and dtype_of(load) in OUTPUT_TYPES
             and tma_condition(load.source) == []
-            and variables(list(load.indices)) <= {*spans, self.axes.batch}
+            and variables(list(load.indices)) <= {*spans, *self.tile_scalars}
             and Window.of(load, spans)
         ]
+
+    def repeating_tables(self) -> list[Window]:
+        """The tables whose columns repeat within a tile, if they are small enough to be held whole. For 64 rows."""
+        spans = {self.axes.row: hardware.MMA_ROWS, self.axes.column: hardware.MMA_MAX_COLUMNS}
+        windows = [window for load in self._tables() if (window := Window.of(load, spans)) and window.repeats(spans)]
+        return windows if sum(window.nbytes for window in windows) <= _MOST_HELD_TABLE_BYTES else []
 
     def vector_inputs(self, axis: tirx.Var) -> list[ir.TensorLoad]:
         """The epilogue's inputs that, within a batch, depend on `axis` alone."""
 
         def is_vector(load: ir.TensorLoad) -> bool:
             walked = [index for index in load.indices if axis in variables(index)]
-            return len(walked) == 1 and variables(list(load.indices)) <= {axis, self.axes.batch}
+            return len(walked) == 1 and variables(list(load.indices)) <= {axis, *self.tile_scalars}
 
         return list(filter(is_vector, self.epilogue_loads()))
 
@@ -178,11 +258,17 @@ class Product:
             return False
         starts = [var for var, _ in self.routing.scalars] if self.routing else []
         is_box = any(same(walked[0], index) for index in (row, *(start + row for start in starts)))
-        return is_box and dtype_of(buffer) in OUTPUT_TYPES
+        is_output = any(output.buffer.same_as(buffer) for output in self.outputs) and tma_condition(buffer) == []
+        return is_box and dtype_of(buffer) in (*OUTPUT_TYPES, *(("int32", *BYTE_TYPES) if is_output else ()))
+
+    def main_loop_loads(self) -> list[ir.TensorLoad]:
+        """Those that are staged for the tensor cores."""
+        windows = self.decoded_windows(hardware.MMA_ROWS, DECODED_DEPTHS[-1])
+        return [*self.operands, *(window.load for window in windows), *(self.inner.operands if self.inner else ())]
 
     def tiled_tensors(self) -> list[tirx.Buffer]:
         """The tensors that move through shared memory a tile at a time."""
-        loads = [*self.operands, *self.tile_inputs(), *self.table_inputs()]
+        loads = [*self.main_loop_loads(), *self.tile_inputs(), *self._tables()]
         stores = [store.buffer for store in self.outputs if self.is_staged(store.buffer, store.indices)]
         return distinct([load.source for load in loads] + stores)
 
@@ -207,6 +293,12 @@ def tensor(name: str, shape: Sequence[Any], dtype: str, strides: Sequence[Any] =
     return tirx.decl_buffer(sizes, dtype, name, strides=steps or None, data_alignment=alignment or itemsize(dtype))
 
 
+def strided_tensor(name: str, shape: Sequence[Any], dtype: str, alignment: int = 0) -> tirx.Buffer:
+    """Its strides are read at each call, but for the last, which is 1."""
+    pitches = [index_var(f"{name}_stride{axis}") for axis in range(len(shape) - 1)]
+    return tensor(name, shape, dtype, [*pitches, 1], alignment)
+
+
 def realigned(product: Product, tensors: Iterable[tirx.Buffer], alignment: int) -> Product:
     """The same product, with these parameters declared to start on a multiple of `alignment` bytes."""
     new = {old: tensor(old.name, old.shape, dtype_of(old), old.strides, alignment) for old in tensors}
@@ -215,7 +307,8 @@ def realigned(product: Product, tensors: Iterable[tirx.Buffer], alignment: int) 
 
 def is_threaded(product: Product, operand: ir.TensorLoad) -> bool:
     """Whether TMA can never bring the operand in as the tensor cores need it."""
-    return tma_condition(operand.source) is None or (element_bytes(operand) == 1 and product.is_transposed(operand))
+    is_turned = itemsize(product.operand_type) == 1 and product.is_transposed(operand)
+    return is_turned or tma_condition(operand.source) is None
 
 
 def rows_contiguous(product: Product) -> list[ir.Expr]:

@@ -36,12 +36,9 @@ class SplitProduct:
             axes.depth: axes.batch % choice.split_k * depth + axes.depth,
         }
         self.parts = dataclasses.replace(
-            product,
+            product.substituted(in_whole),
             batches=shape[0],
             k=as_expr(depth),
-            a=substitute(product.a, in_whole),
-            b=substitute(product.b, in_whole),
-            block_scales=product.block_scales and tuple(substitute(list(product.block_scales), in_whole)),
             outputs=[tirx.BufferStore(self._sums, axes.total, [axes.batch, axes.row, axes.column])],
             values=[],
         )

@@ -18,9 +18,12 @@ from tvm import ir, s_tir, tirx
 from tirlower.ir.nodes import constant, dtype_of, sequence, substitute
 from tirlower.schedules import hopper
 from tirlower.schedules.dtypes import FLOAT32
+from tirlower.schedules.gemm.chaining import chained_trip
+from tirlower.schedules.gemm.decoding import DecodingTrip
 from tirlower.schedules.gemm.epilogue import Epilogue
-from tirlower.schedules.gemm.nests import NestWriter, guarded, loop, padded
+from tirlower.schedules.gemm.nests import NestWriter, Side, guarded, loop, padded
 from tirlower.schedules.gemm.spec import Product, as_expr, index_var
+from tirlower.schedules.planner.operands import CHAINED_SLOTS
 from tirlower.schedules.planner.problem import SCALE_BLOCK, Choice, ceil_div
 
 
@@ -86,71 +89,63 @@ class TiledKernel:
         product, choice, i, j, k = self._product, self._choice, self._i, self._j, self._k
         if constant(product.k) == 0:
             return None
+        trips, writer, corner = tirx.ceildiv(product.k, choice.tile_k), self._writer, self._corner
+        if product.decoding:
+            trip = DecodingTrip(product, choice, writer, self._accs[0], corner)
+            return writer.pipelined(self._k_tile, trips, choice.stages, trip.steps)
+        if product.inner:
+            steps = chained_trip(product, choice, writer, self._accs, corner)
+            return writer.pipelined(self._k_tile, trips, CHAINED_SLOTS, steps)
         a_side = ("A", product.a, product.axes.row, choice.evict_a)
         b_sides = [("B", b, product.axes.column, choice.evict_b) for b in product.operands[1:]]
-        down, *acrosses = [*b_sides, a_side] if choice.swap else [a_side, *b_sides]
-        load_a, a = self._operand(*down, i, 0, choice.mma_rows)
-        width, dtype = choice.promote_columns, dtype_of(product.axes.total)
-        loads, (before, nests, scale) = [load_a], self._block_scales()
+        (name, load, axis, evict), *acrosses = [*b_sides, a_side] if choice.swap else [a_side, *b_sides]
+        width, depth = choice.promote_columns, Side(product.axes.depth, k, choice.tile_k)
+        load_a, a = writer.operand(name, load, corner, Side(axis, i, choice.mma_rows), depth, evict)
+        loads, (before, nests, scales) = [load_a], self._block_scales()
         partial = self._accumulator("partial", width) if choice.promote else None
-        extents = {i: choice.mma_rows, j: width}
-        for across, acc in zip(acrosses, self._accs, strict=True):
+        for (name, load, axis, evict), acc, scale in zip(acrosses, self._accs, scales, strict=True):
             for first in range(0, int(acc.shape[1]), width):
-                load_b, b = self._operand(*across, j, first, width)
+                load_b, b = writer.operand(name, load, corner, Side(axis, j, width, first), depth, evict)
                 loads.append(load_b)
-                target = acc if partial is None else partial
-                multiply = tirx.BufferStore(target, target[i, j] + tirx.Cast(dtype, a) * tirx.Cast(dtype, b), [i, j])
                 if partial is not None:
                     nests.append(self._clear(partial))
-                nests.append(self._writer.mma(extents | {k: choice.tile_k}, multiply))
+                nests.append(writer.multiply(acc if partial is None else partial, a, b, i, j, k, choice.tile_k))
                 if partial is not None:
                     addend = partial[i, j] if scale is None else partial[i, j] * substitute(scale, {j: first + j})
                     promote = tirx.BufferStore(acc, acc[i, first + j] + addend, [i, first + j])
-                    nests.append(self._writer.elementwise("promote", extents, promote))
-        trips = tirx.ceildiv(product.k, choice.tile_k)
-        return sequence([before, self._writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])])
+                    nests.append(writer.elementwise("promote", {i: choice.mma_rows, j: width}, promote))
+        return sequence([*before, writer.pipelined(self._k_tile, trips, choice.stages, [*loads, *nests])])
 
-    def _operand(
-        self, name: str, load: ir.TensorLoad, axis: tirx.Var, evict: str, offset: tirx.Var, first: int, side: int
-    ) -> tuple[tirx.Stmt, ir.Expr]:
-        """The copy of an operand's tile, in the tensor's own axis order, and the element that the product reads."""
-        sides = [(offset, side), (self._k, self._choice.tile_k)]
-        extents = dict(reversed(sides) if self._product.is_transposed(load) else sides)
-        shared = self._writer.allocate(f"{name}_shared", list(extents.values()), dtype_of(load), "shared")
-        source = self._at(load, {axis: first + offset, self._product.axes.depth: self._k})
-        store = tirx.BufferStore(shared, padded(source, set(extents)), list(extents))
-        return self._writer.copy(f"load_{name.lower()}", extents, store, evict), shared[tuple(extents)]
-
-    def _block_scales(self) -> tuple[tirx.Stmt | None, list[tirx.Stmt], ir.Expr | None]:
-        """What goes before the main loop, what brings a K tile's scales into registers, and the scale of [i, j].
+    def _block_scales(self) -> tuple[list[tirx.Stmt], list[tirx.Stmt], list[ir.Expr | None]]:
+        """What goes before the main loop, what brings a K tile's scales into registers, and each section's of [i, j].
 
         A's scales ride with each stage. B's are few, so those for all of K come once a tile, unless each column
         has its own.
         """
-        if self._product.block_scales is None:
-            return None, [], None
-        axes, choice, writer, i, j = self._product.axes, self._choice, self._writer, self._i, self._j
-        a_scale, b_scale = self._product.block_scales
-        a_shared, load_a = self._stage_scales("a", a_scale, axes.row, i, choice.tile_m)
+        product, choice, writer, i, j = self._product, self._choice, self._writer, self._i, self._j
+        if product.block_scales is None:
+            return [], [], [None] * len(self._accs)
+        a_scale, *b_scales = *product.block_scales, *(section.b_scale for section in product.sections)
+        a_shared, load_a = self._stage_scales("a", a_scale, product.axes.row, i, choice.tile_m)
         a_local = writer.allocate("SA_local", [choice.tile_m], FLOAT32, "local")
         read_a = writer.elementwise("read_sa", {i: choice.tile_m}, tirx.BufferStore(a_local, a_shared[i], [i]))
-        if self._product.column_scales:
-            b_shared, load_b = self._stage_scales("b", b_scale, axes.column, j, choice.tile_n)
-            return None, [load_a, load_b, read_a], a_local[i] * b_shared[j]
+        columns = choice.tile_n // len(b_scales)
+        if product.column_scales:
+            staged = [self._stage_scales("b", b_scale, product.axes.column, j, columns) for b_scale in b_scales]
+            return [], [load_a, *(load for _, load in staged), read_a], [a_local[i] * shared[j] for shared, _ in staged]
 
-        run = math.gcd(choice.tile_n, SCALE_BLOCK)  # so many columns of a tile always share a scale
-        runs = choice.tile_n // run
-        count = runs * ceil_div(int(self._product.k), choice.tile_k)
-        b_shared = writer.allocate("SB_shared", [count], FLOAT32, "shared")
-        b_local = writer.allocate("SB_local", [runs], FLOAT32, "local")
-        each_b = substitute(self._at(b_scale, {axes.column: j % runs * run}), {self._k_tile: j // runs})
-        before = writer.copy("load_sb", {j: count}, tirx.BufferStore(b_shared, padded(each_b, {j}), [j]))
-        read_b = tirx.BufferStore(b_local, b_shared[self._k_tile * runs + j], [j])
-        return (
-            before,
-            [load_a, read_a, writer.elementwise("read_sb", {j: runs}, read_b)],
-            a_local[i] * b_local[j // run],
-        )
+        run = math.gcd(columns, SCALE_BLOCK)  # so many columns of a tile always share a scale
+        runs, before, nests, scales = columns // run, [], [load_a, read_a], []
+        count = runs * ceil_div(int(product.k), choice.tile_k)
+        for b_scale in b_scales:
+            b_shared = writer.allocate("SB_shared", [count], FLOAT32, "shared")
+            b_local = writer.allocate("SB_local", [runs], FLOAT32, "local")
+            each_b = substitute(self._at(b_scale, {product.axes.column: j % runs * run}), {self._k_tile: j // runs})
+            before.append(writer.copy("load_sb", {j: count}, tirx.BufferStore(b_shared, padded(each_b, {j}), [j])))
+            read_b = tirx.BufferStore(b_local, b_shared[self._k_tile * runs + j], [j])
+            nests.append(writer.elementwise("read_sb", {j: runs}, read_b))
+            scales.append(a_local[i] * b_local[j // run])
+        return before, nests, scales
 
     def _stage_scales(
         self, side: str, scale: ir.TensorLoad, axis: tirx.Var, offset: tirx.Var, count: int

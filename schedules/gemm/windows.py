@@ -7,13 +7,14 @@
 A box is widened to what TMA can move: rows in eights, and columns in aligned pieces of 16 bytes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tvm import ir, sym, tirx
 
-from tirlower.hardware import SWIZZLE_ROWS, TMA_ALIGNMENT, TMA_MAX_BOX_SIDE
+from tirlower.hardware import SWIZZLE_ROWS, TMA_ALIGNMENT
+from tirlower.ir.limits import tile_bytes
 from tirlower.ir.nodes import constant, dtype_of, element_bytes, find, substitute, variables
 
 
@@ -45,16 +46,23 @@ class Window:
     def shape(self) -> list[int]:
         return [side.length for side in self.sides]
 
-    def staged(self, writer: Any, first: Mapping[tirx.Var, Any], evict: str = "normal") -> tuple[tirx.Buffer, tirx.Stmt]:
-        """A shared tile for the box of the tile that starts at `first`, and its copy."""
+    @property
+    def nbytes(self) -> int:
+        return tile_bytes(self.shape, element_bytes(self.load))
+
+    def repeats(self, spans: Mapping[tirx.Var, int]) -> bool:
+        """Whether its last axis is read from the same start again, within each tile of these spans."""
+        last = self.sides[-1]
+        start = substitute(self.load.indices[last.axis], {last.var: last.var * spans[last.var]})
+        return last.length < spans[last.var] and last.var not in variables(sym.Analyzer().simplify(start))
+
+    def element(self, first: Mapping[tirx.Var, Any], offsets: Sequence[tirx.Var]) -> ir.Expr:
+        """Of the box of the tile that starts at `first`. It is zero outside the tensor."""
         tensor, indices, claims = self.load.source, list(substitute(list(self.load.indices), first)), []
-        extents = {tirx.Var(name, "int32"): side.length for name, side in zip("ij", self.sides, strict=True)}
-        for side, offset in zip(self.sides, extents, strict=True):
+        for side, offset in zip(self.sides, offsets, strict=True):
             indices[side.axis] = indices[side.axis] // side.unit * side.unit + offset
             claims += [indices[side.axis] >= 0, indices[side.axis] < tensor.shape[side.axis]]
-        tile = writer.allocate(f"{tensor.name}_shared", self.shape, dtype_of(tensor), "shared")
-        value = tirx.if_then_else(tirx.all(*claims), tensor[tuple(indices)], tirx.const(0, dtype_of(tensor)))
-        return tile, writer.copy(f"load_{tensor.name}", extents, tirx.BufferStore(tile, value, list(extents)), evict)
+        return tirx.if_then_else(tirx.all(*claims), tensor[tuple(indices)], tirx.const(0, dtype_of(tensor)))
 
     def place(self, first: Mapping[tirx.Var, Any], offsets: Mapping[tirx.Var, Any]) -> list[ir.Expr]:
         """Where in the box the element is that lies so far into the tile."""
@@ -79,5 +87,5 @@ def _side(load: ir.TensorLoad, axis: int, var: tirx.Var, span: int) -> _Side | N
     # How far before its start a box may have to begin.
     slack = int(analyzer.const_int_bound(analyzer.simplify(start % piece)).max_value) if is_last else 0
     length = -(-(slack + int(reach.max_value) + 1) // piece) * piece
-    is_movable = length <= TMA_MAX_BOX_SIDE and constant(load.source.shape[axis]) != 1
+    is_movable = length <= span + piece and constant(load.source.shape[axis]) != 1
     return _Side(axis, var, length, piece if slack else 1, substitute(step, {offset: var})) if is_movable else None

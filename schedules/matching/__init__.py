@@ -2,7 +2,9 @@
 
 signature, stages    read it as tensors that are each written once
 inline, matmul       write the short ones out, and find the products
-columns              take products apart, or pair their columns, as their readers do
-partition            divide the stages among kernels
+packed               find the operands that are worth decoding in registers
+heads, columns       take products apart, or pair their columns, as their readers do
+groups, chains       divide the stages among kernels
+partition            do all that, and place what passes between kernels
 kernels, assembly    write each kernel, and join them
 """

@@ -1,7 +1,7 @@
 """Make a stage that combines a product's columns into one that reads only its own element.
 
     out[i, j] = silu(T[i, j]) * T[i, j + H]     two products with half of B each, which a kernel can hold side by side
-    out[i, j] = T[i, (j + 64) % 128] * ...      a partner: the same accumulator, a whole number of registers away
+    out[i, j] = T[i, (j + 64) % 128] * ...      a partner: the same accumulator, in another of the thread's registers
 
 Which columns a load reads is found by evaluating its index, and the conditions round it, for every column.
 """
@@ -10,7 +10,7 @@ import dataclasses
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from tvm import ir, tirx
@@ -18,9 +18,10 @@ from tvm_ffi import structural_visit
 
 from tirlower import hardware
 from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, rewrite, substitute, variables
-from tirlower.schedules.gemm.spec import as_expr, same
+from tirlower.schedules.gemm.spec import Partner, as_expr, same
 from tirlower.schedules.matching.matmul import Matmul
 from tirlower.schedules.matching.stages import Stage, new_stage
+from tirlower.schedules.planner.problem import SCALE_BLOCK
 
 _MOST_SLICES = 8
 _MOST_COLUMNS = 1 << 20
@@ -35,10 +36,9 @@ _OPERATORS: dict[Any, Any] = {
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Paired(Stage):
-    """A product's element at another column, where anything reads it. The fields are those of a Partner."""
+    """A product's element at another column, where anything reads it."""
 
-    run: int
-    distances: tuple[int, ...]
+    partner: Partner
 
 
 class _Read(NamedTuple):
@@ -49,18 +49,23 @@ class _Read(NamedTuple):
 
 
 def with_columns_apart(stages: list[Stage], results: Collection[tirx.Buffer]) -> list[Stage]:
-    for product in [stage for stage in stages if isinstance(stage, Matmul) and stage.buffer not in results]:
+    for product in [stage for stage in stages if _is_divisible(stage) and stage.buffer not in results]:
         stages = _sliced(stages, product)
-    for product in [stage for stage in stages if isinstance(stage, Matmul)]:
+    for product in [stage for stage in stages if _is_divisible(stage)]:
         stages = _paired(stages, product)
     return stages
 
 
+def _is_divisible(stage: Stage) -> TypeGuard[Matmul]:
+    return isinstance(stage, Matmul) and stage.may_combine_columns
+
+
 def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
     """If the readers take the product apart, a product for each part."""
-    reads = {stage: _reads(stage, product) for stage in stages if product.buffer in variables(stage.value)}
+    at, loads = _column_axis(product), {}
+    reads = {stage: reads_of(stage, product.buffer, at) for stage in stages if product.buffer in variables(stage.value)}
     every = [read for found in reads.values() for read in found or ()]
-    if product.block_scales or not all(reads.values()):
+    if not all(reads.values()):
         return stages
     slices = list(dict.fromkeys(filter(None, map(_as_slice, every))))
     count = sum(map(len, slices))
@@ -69,7 +74,6 @@ def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
     if is_whole or not is_inside or not 0 < len(slices) <= _MOST_SLICES or len(set().union(*slices)) < count:
         return stages
     parts = {part: _part_of(product, part) for part in slices}
-    at, loads = _column_axis(product), {}
     for read in every:
         touched = read.columns[read.happens]
         part = _as_slice(read) or next((p for p in slices if p.step == 1 and np.isin(touched, p).all()), None)
@@ -81,7 +85,7 @@ def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
     changed: list[Stage] = []
     for stage in stages:
         new = {read.load: loads[read.load, read.var] for read in reads.get(stage) or ()}
-        changed += list(filter(None, parts.values())) if stage is product else [_with_loads(stage, new)]
+        changed += list(filter(None, parts.values())) if stage is product else [with_loads(stage, new)]
     return changed
 
 
@@ -98,34 +102,39 @@ def _part_of(product: Matmul, part: range) -> Matmul | None:
         return None
     moved = {column: column * part.step + part.start}
     buffer = new_stage(product.name, product.extents | {column: as_expr(len(part))}, product.element).buffer
-    return dataclasses.replace(product, buffer=buffer, value=substitute(product.value, moved), b=substitute(b, moved))
+    value, b, scales = substitute([product.value, b, list(product.block_scales or ())], moved)
+    crosses_blocks = len(scales) > 0 and (part.step > 1 or part.start % SCALE_BLOCK > 0)
+    scaling = {"block_scales": tuple(scales) or None, "column_scales": product.column_scales or crosses_blocks}
+    return dataclasses.replace(product, buffer=buffer, value=value, b=b, **scaling)
 
 
 def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:
     at, count = _column_axis(product), constant(product.extents[product.column])
-    partners: dict[Any, Paired] = {}
+    partners: dict[Partner, Paired] = {}
     changed = []
     for stage in stages:
-        reads = _reads(stage, product) if stage.reduction is None and product.buffer in variables(stage.value) else None
+        is_reader = stage.reduction is None and product.buffer in variables(stage.value)
+        reads = reads_of(stage, product.buffer, at) if is_reader else None
         others = [read for read in reads or () if not read.load.indices[at].same_as(read.var)]
         patterns = list(filter(None, (_pattern(read) for read in others if len(read.columns) == count)))
         new = {}
         for read, pattern in zip(others, patterns, strict=True) if len(patterns) == len(others) else ():
             if pattern not in partners:
                 buffer = new_stage(f"{product.name}_partner", product.extents, product.element).buffer
-                partners[pattern] = Paired(
-                    buffer, product.indices, product.element, run=pattern[0], distances=pattern[1]
-                )
+                partners[pattern] = Paired(buffer, product.indices, product.element, partner=pattern)
             indices = [read.var if axis == at else index for axis, index in enumerate(read.load.indices)]
             new[read.load] = partners[pattern].buffer[tuple(indices)]
-        changed.append(_with_loads(stage, new))
+        changed.append(with_loads(stage, new))
     after = changed.index(product) + 1
     return [*changed[:after], *partners.values(), *changed[after:]]
 
 
-def _pattern(read: _Read) -> tuple[int, tuple[int, ...]] | None:
-    """The longest runs of columns that are each at one distance from their partners, and the distances of a period."""
+def _pattern(read: _Read) -> Partner | None:
+    """Bits that are flipped, or else the longest runs of columns that are each at one distance from their partners."""
     own = np.flatnonzero(read.happens)
+    flipped, *others = np.unique(read.columns[own] ^ own).tolist() or [0]
+    if not others and 0 < flipped < hardware.MMA_MAX_COLUMNS and flipped % hardware.MMA_COLUMN_STEP <= 1:
+        return Partner(flipped)
     distance = read.columns[own] - own
     for run in _RUNS if not (distance % hardware.MMA_COLUMN_STEP).any() else ():
         for count in range(1, hardware.MMA_MAX_COLUMNS // run + 1):
@@ -133,7 +142,7 @@ def _pattern(read: _Read) -> tuple[int, tuple[int, ...]] | None:
             distances[places] = distance
             starts = np.arange(count) * run + distances
             if (distances[places] == distance).all() and starts.min() >= 0 and starts.max() + run <= count * run:
-                return run, tuple(distances.tolist())
+                return Partner(run=run, distances=tuple(distances.tolist()))
     return None
 
 
@@ -144,13 +153,12 @@ def _as_slice(read: _Read) -> range | None:
     return range(int(read.columns[0]), int(read.columns[-1]) + 1, int(steps[0]))
 
 
-def _reads(stage: Stage, product: Matmul) -> list[_Read] | None:
-    """None unless the column of each load of the product follows from one of the stage's axes, of a constant extent."""
-    at = _column_axis(product)
+def reads_of(stage: Stage, source: tirx.Buffer, at: int) -> list[_Read] | None:
+    """None unless index `at` of each load of `source` follows from one of the stage's axes, of a constant extent."""
     found: dict[ir.TensorLoad, Any] = {}  # and the columns for which it happens
     extents = stage.all_extents
-    indices = [list(load.indices) for load in stage.loads if load.source.same_as(product.buffer)]
-    used, is_nested = variables([each[at] for each in indices]), product.buffer in variables(indices)
+    indices = [list(load.indices) for load in stage.loads if load.source.same_as(source)]
+    used, is_nested = variables([each[at] for each in indices]), source in variables(indices)
     if isinstance(stage, Matmul) or is_nested or len(used) != 1:
         return None
     (var,) = used
@@ -160,7 +168,7 @@ def _reads(stage: Stage, product: Matmul) -> list[_Read] | None:
     reached = [np.ones(len(values[var]), bool)]
 
     def visit(node: Any, visitor: Any) -> None:
-        if isinstance(node, ir.TensorLoad) and node.source.same_as(product.buffer):
+        if isinstance(node, ir.TensorLoad) and node.source.same_as(source):
             load = next((other for other in found if same(other, node)), node)
             found[load] = found.get(load, False) | reached[-1]
         arms = _arms(node)
@@ -214,7 +222,7 @@ def _column_axis(product: Matmul) -> int:
     return next(at for at, var in enumerate(product.indices) if var.same_as(product.column))
 
 
-def _with_loads(stage: Stage, new: dict[ir.TensorLoad, ir.Expr]) -> Stage:
+def with_loads(stage: Stage, new: dict[ir.TensorLoad, ir.Expr]) -> Stage:
     def replaced(load: ir.TensorLoad) -> ir.Expr:
         return next((value for old, value in new.items() if same(old, load)), load)
 

@@ -1,29 +1,35 @@
 """Write a group of stages as a kernel: a tiled product, a reduction for dlight, or a thread for each element."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from tvm import ir, s_tir, sym, tirx
+from tvm_ffi import structural_mutate
 
 from tirlower.ir.nodes import constant, dtype_of, find, sequence, substitute, variables
 from tirlower.ir.scalars import Register
 from tirlower.schedules.gemm.nests import each_element, loop, point_region
 from tirlower.schedules.gemm.spec import (
+    HEAD,
     Axes,
-    Partner,
     Product,
     Routing,
     RowReduction,
     Section,
     as_expr,
     index_var,
+    same,
     tensor,
 )
+from tirlower.schedules.matching.chains import axes_of_inner
 from tirlower.schedules.matching.columns import Paired
+from tirlower.schedules.matching.groups import Group
+from tirlower.schedules.matching.heads import OverHead
 from tirlower.schedules.matching.inline import inlined
 from tirlower.schedules.matching.matmul import Matmul
-from tirlower.schedules.matching.partition import Group
 from tirlower.schedules.matching.precision import in_float32, wide_type
 from tirlower.schedules.matching.stages import Stage
 
@@ -32,16 +38,10 @@ Places = Mapping[tirx.Buffer, tirx.Buffer]
 _SHORT_ROW = 4096  # elements; shorter rows are joined, so that a block of threads is full
 
 
-def as_product(group: Group, places: Places, params: list[tirx.Var], attrs: dict[str, Any]) -> Product:
-    matmul, *siblings = [stage for stage in group.stages if isinstance(stage, Matmul)]
-    paired = [stage for stage in group.stages if isinstance(stage, Paired)]
-    totals = {
-        stage.buffer: tirx.Var("total", wide_type(dtype_of(stage.buffer))) for stage in (matmul, *siblings, *paired)
-    }
-    axes = Axes(total=totals[matmul.buffer])
-    assert matmul.reduction is not None
-    extents, ((depth, k),) = matmul.extents, matmul.reduction.extents.items()
-    coordinates = {matmul.row: axes.row, matmul.column: axes.column, depth: axes.depth}
+def as_product(group: Group, places: Places, attrs: dict[str, Any]) -> Product:
+    matmul = group.products[0]
+    axes, extents = Axes(total=tirx.Var("total", wide_type(dtype_of(matmul.buffer)))), matmul.extents
+    coordinates = {matmul.row: axes.row, matmul.column: axes.column, matmul.depth: axes.depth}
     batches = as_expr(1)
     for var in reversed([var for var in extents if var not in coordinates]):
         coordinates[var] = as_expr(0) if constant(extents[var]) == 1 else axes.batch // batches % extents[var]
@@ -49,53 +49,91 @@ def as_product(group: Group, places: Places, params: list[tirx.Var], attrs: dict
     if len(walked := [var for var, value in coordinates.items() if axes.batch in variables(value)]) == 1:
         coordinates[walked[0]] = axes.batch
 
-    def placed(root: Any) -> Any:
-        return substitute(root, {**places, **coordinates})
-
     scalars: list[tuple[tirx.Var, ir.Expr]] = []
+    product, alignment = _product(group, places, axes, coordinates, batches, scalars), matmul.group_rows
+    if first := group.inner:
+        own, inner_axes = first.products[0], Axes(axes.batch, axes.row, axes.depth)
+        known = {var: substitute(index, coordinates) for var, index in axes_of_inner(first, matmul).items()}
+        known = dict.fromkeys(own.indices, as_expr(0)) | known | {own.depth: inner_axes.depth}
+        inner = _product(first, {**places, matmul.a.source: matmul.a.source}, inner_axes, known, batches, scalars)
+        product, alignment = dataclasses.replace(product, a=inner.a, inner=inner), math.gcd(alignment, own.group_rows)
+    routing = Routing(scalars, tirx.const(True), row_alignment=alignment) if scalars else None
+    return dataclasses.replace(product, routing=routing, attrs=_attrs(attrs, group))
 
-    def operand(load: ir.TensorLoad, is_b: bool) -> ir.TensorLoad:
-        """An index that is looked up, or that picks B by the row, is worked out once for a tile."""
-        load, indices = placed(load), []
+
+def _product(
+    group: Group,
+    places: Places,
+    axes: Axes,
+    coordinates: Mapping[tirx.Var, ir.Expr],
+    batches: ir.Expr,
+    scalars: list[tuple[tirx.Var, ir.Expr]],
+) -> Product:
+    """An operand's index that is looked up, or that picks B by the row, is added to the tile's `scalars`."""
+
+    def for_a_tile(is_b: bool, load: ir.TensorLoad, mutator: Any) -> ir.TensorLoad:
+        indices = []
         for index in load.indices:
-            if find(index, ir.TensorLoad) or (is_b and axes.row in variables(index)):
+            is_chosen = find(index, ir.TensorLoad) or (is_b and axes.row in variables(index))
+            if not is_chosen or variables(index) & {axes.depth, axes.column if is_b else axes.row}:
+                indices.append(mutator.mutate(index))
+                continue
+            if not any(same(index, known) for _, known in scalars):
                 scalars.append((index_var("group"), index))
-                index = scalars[-1][0]
-            indices.append(index)
+            indices.append(next(var for var, known in scalars if same(index, known)))
         return load.source[tuple(indices)]
 
-    a, b = operand(matmul.a, False), operand(matmul.b, True)
-    scales = matmul.block_scales and (operand(matmul.block_scales[0], False), operand(matmul.block_scales[1], True))
-    sections = [Section(totals[sibling.buffer], operand(sibling.b, True)) for sibling in siblings]
-    routing = Routing(scalars, tirx.const(True), row_alignment=matmul.group_rows) if scalars else None
-    partners = [Partner(totals[stage.buffer], stage.run, stage.distances) for stage in paired]
-    values, outputs = _steps(group, places, totals)
-    sizes = batches, extents[matmul.row], extents[matmul.column], k
+    def operand(value: ir.Expr, is_b: bool = True) -> Any:
+        placed = substitute(value, {**places, **coordinates})
+        return structural_mutate(placed, [(ir.TensorLoad, functools.partial(for_a_tile, is_b))])
+
+    (matmul, *siblings), paired = group.products, [stage for stage in group.stages if isinstance(stage, Paired)]
+    totals = {stage.buffer: tirx.Var("total", dtype_of(axes.total)) for stage in (*siblings, *paired)}
+    values, outputs = _steps(group, places, {matmul.buffer: axes.total, **totals})
+    sizes = [matmul.all_extents[var] for var in (matmul.row, matmul.column, matmul.depth)]
+    scales, decoding = matmul.block_scales, matmul.decoding
     product = Product(
-        params, axes, *sizes, a, b, outputs, scales, routing, _attrs(attrs, group), values, sections, partners
+        [],
+        axes,
+        batches,
+        *sizes,
+        a=operand(matmul.a, is_b=False),
+        b=operand(matmul.b),
+        outputs=outputs,
+        block_scales=scales and (operand(scales[0], is_b=False), operand(scales[1])),
+        values=values,
+        sections=[
+            Section(totals[each.buffer], operand(each.b), each.block_scales and operand(each.block_scales[1]))
+            for each in siblings
+        ],
+        partners={stage.partner: totals[stage.buffer] for stage in paired},
+        scale_depth=matmul.scale_depth,
+        column_scales=any(each.column_scales for each in group.products),
+        reduced_span=next((stage.span for stage in group.stages if isinstance(stage, OverHead)), 0),
+        decoding=decoding and decoding.changed(functools.partial(operand, is_b=decoding.of_b)),
     )
-    product = dataclasses.replace(product, scale_depth=matmul.scale_depth, column_scales=matmul.column_scales)
     return product.substituted({**places, **coordinates})
 
 
-def in_views(product: Product) -> tuple[Product, dict[tirx.Buffer, tirx.Buffer]]:
-    """TMA cannot skip rows, so `B[2 * j + 1, k]` becomes `view[j, 1, k]`. Also returns the tensor of each view."""
-    views: dict[tuple[tirx.Buffer, int], tirx.Buffer] = {}
+def in_views(product: Product, views: dict[tirx.Buffer, tirx.Buffer]) -> Product:
+    """TMA cannot skip rows, so `B[2 * j + 1, k]` becomes `view[j, 1, k]`. `views` takes the tensor of each."""
+    made: dict[tuple[tirx.Buffer, int], tirx.Buffer] = {}
 
     def viewed(b: ir.TensorLoad) -> ir.TensorLoad:
         *outer, rows, depth = b.indices
         step, first = sym.detect_linear_equation(rows, [product.axes.column]) or (0, 0)
-        if (step := constant(step) or 0) < 2:
+        if (step := constant(step) or 0) < 2 or product.decoding:
             return b
         *batch, count, length = b.source.shape
-        view = views.setdefault(
+        view = made.setdefault(
             (b.source, step), tensor(b.source.name, [*batch, count // step, step, length], dtype_of(b))
         )
+        views[view] = b.source
         return view[(*outer, product.axes.column + int(first) // step, int(first) % step, depth)]
 
-    b, sections = viewed(product.b), [Section(section.total, viewed(section.b)) for section in product.sections]
-    changed = dataclasses.replace(product, params=[*product.params, *views.values()], b=b, sections=sections)
-    return changed, {view: source for (source, _), view in views.items()}
+    sections = [dataclasses.replace(section, b=viewed(section.b)) for section in product.sections]
+    inner = product.inner and in_views(product.inner, views)
+    return dataclasses.replace(product, b=viewed(product.b), sections=sections, inner=inner)
 
 
 def elementwise_kernel(group: Group, places: Places) -> tirx.Stmt:
@@ -151,7 +189,7 @@ def _steps(
 ) -> tuple[list[Any], list[tirx.BufferStore]]:
     """The values that an element names, and its stores."""
     held, overwritten = dict(computed), {places[buffer] for buffer in group.stored}
-    units = {var: 0 for stage in group.stages for var in stage.indices if var not in group.root.extents}
+    units = {var: 0 for stage in group.stages for var in stage.indices if var not in {*group.root.indices, HEAD}}
 
     def may_inline(stage: Stage) -> bool:
         """What is about to be overwritten is read in one place, so that the store surely comes after."""

@@ -6,7 +6,8 @@
 
 Of the sum's axes, one that only the first factor walks becomes the rows, one that only the second walks becomes the
 columns, and the rest become the batch. The factors swap if that puts the columns last in the output. A factor that
-tiles cannot be loaded from becomes a stage of its own, and one that is the same for all terms leaves the sum.
+tiles cannot be loaded from is decoded in the main loop if it is packed, and otherwise becomes a stage of its own. One
+that is the same for all terms leaves the sum.
 """
 
 import functools
@@ -20,18 +21,22 @@ from tvm import ir, tirx
 from tvm_ffi import structural_equal
 
 from tirlower.hardware import MMA_ROWS
+from tirlower.ir.narrowing import Interval
 from tirlower.ir.nodes import constant, dtype_of, find, rewrite, substitute, variables
-from tirlower.schedules.dtypes import FLOAT16, FLOAT32, HALF_TYPES
-from tirlower.schedules.gemm.spec import as_expr, index_var, same
-from tirlower.schedules.matching.precision import wide_type
+from tirlower.ir.numbers import number_type
+from tirlower.ir.whole_numbers import values_of
+from tirlower.schedules.dtypes import BYTE_INTEGERS, BYTE_TYPES, FLOAT16, FLOAT32, FP8_TYPES, HALF_TYPES
+from tirlower.schedules.gemm.spec import Decoding, as_expr, index_var, same
+from tirlower.schedules.matching.packed import packed_load
+from tirlower.schedules.matching.precision import in_float32, wide_type
 from tirlower.schedules.matching.signature import Declined
 from tirlower.schedules.matching.stages import Reduction, Stage, equal, new_stage
 from tirlower.schedules.planner.problem import SCALE_BLOCK
 
 _SYMBOLIC_EXTENT = 1024  # how long a symbolic axis is taken to be, when several could be the rows
 _LEAST_SCALE_DEPTH = 32  # the terms of one FP8 wgmma
-_BYTES, _FP8 = ("int8", "uint8"), ("float8_e4m3fn", "float8_e5m2")
-_EXACT_IN_HALF = ("bool", *_BYTES, *_FP8)
+_EXACT_IN_HALF = ("bool", *BYTE_TYPES)
+_WHOLE_IN_HALF = Interval(-256, 256)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,16 +47,27 @@ class Matmul(Stage):
     b: ir.TensorLoad
     row: tirx.Var
     column: tirx.Var
-    block_scales: tuple[ir.TensorLoad, ir.TensorLoad] | None
-    scale_depth: int
-    column_scales: bool
-    group_rows: int  # if set, `b` depends on the row, and changes only at multiples of this many
+    block_scales: tuple[ir.TensorLoad, ir.TensorLoad] | None = None
+    scale_depth: int = SCALE_BLOCK
+    column_scales: bool = False
+    group_rows: int = 0  # if set, `b` depends on the row, and changes only at multiples of this many
+    decoding: Decoding | None = None
+
+    @property
+    def depth(self) -> tirx.Var:
+        return list(self.all_extents)[-1]
+
+    @property
+    def may_combine_columns(self) -> bool:
+        """Decoded weights lie along the accumulator's rows, where a thread holds few of them."""
+        return self.decoding is None
 
 
 @dataclass
 class Matcher:
     """Rewrites the sums of one graph. `reasons` says why each stage that it adds cannot be part of a product."""
 
+    may_decode: bool
     reasons: dict[tirx.Buffer, str] = field(default_factory=dict)
     _made: list[Stage] = field(default_factory=list)
 
@@ -64,6 +80,7 @@ class Matcher:
             factor for factor in factors if _run(factor, depth) % _LEAST_SCALE_DEPTH == 0 and factor not in set(outside)
         ]
         operands = [factor for factor in factors if factor not in {*outside, *scales}]
+        operands = [_in_a_byte(factor) for factor in operands] if dtype_of(stage.buffer) == "int32" else operands
         dtype = _operand_type(stage, operands)
         if scales and (dtype_of(stage.buffer) == "int32" or constant(extent) is None):
             raise Declined(f"the terms of {stage.name} have block scales, which need a float sum and a constant K")
@@ -72,20 +89,31 @@ class Matcher:
         forms = sorted(_forms(stage, operands, scales), key=lambda each: each.merit(extents, depth, dtype, order))
         if not forms:
             raise Declined(f"the two factors of {stage.name} do not each have an axis of their own")
-        form = next((form for form in reversed(forms) if form.obstacle(extents, depth, dtype) is None), None)
+
+        def decoded(form: _Form) -> tuple[ir.TensorLoad, ir.TensorLoad, Decoding] | None:
+            return form.decoded(extents, depth, dtype) if self.may_decode else None
+
+        def obstacle(form: _Form) -> str | None:
+            return None if decoded(form) else form.obstacle(extents, depth, dtype)
+
+        form = next((form for form in reversed(forms) if obstacle(form) is None), None)
         if form is None:
-            raise Declined(f"in {stage.name}, {forms[-1].obstacle(extents, depth, dtype)}")
-        a, b = self._operand(stage, form.a, form.row, depth, extents, dtype), form.b
-        if not _is_matrix(b, form.column, depth, extent, dtype):  # every choice of weights is stored
-            b, choices, chosen = _for_any_choice(b, form.row)
-            b = substitute(self._operand(stage, b, form.column, depth, choices | extents, dtype), chosen)
-        block_scales = self._block_scales(stage, form, depth, extents) if scales else None
+            raise Declined(f"in {stage.name}, {obstacle(forms[-1])}")
+        if packed := decoded(form):
+            (a, b, decoding), block_scales, factors = packed, None, [form.a, form.b, *scales]
+        else:
+            a, b, decoding = self._operand(stage, form.a, form.row, depth, extents, dtype), form.b, None
+            if not _is_matrix(b, form.column, depth, extent, dtype):  # every choice of weights is stored
+                b, choices, chosen = _for_any_choice(b, form.row)
+                b = substitute(self._operand(stage, b, form.column, depth, choices | extents, dtype), chosen)
+            block_scales = self._block_scales(stage, form, depth, extents) if scales else None
+            factors = [a, b, *(block_scales or ())]
         wide = wide_type(dtype_of(stage.buffer))
         total = new_stage(stage.name, stage.extents, tirx.const(0, wide)).buffer if outside else stage.buffer
         matmul = Matmul(
             total,
             stage.indices,
-            _product([a, b, *(block_scales or ())], wide).astype(dtype_of(total)),
+            _product(factors, wide).astype(dtype_of(total)),
             Reduction({depth: extent}, tirx.Add, tirx.const(0, dtype_of(total))),
             a=a,
             b=b,
@@ -93,8 +121,9 @@ class Matcher:
             column=form.column,
             block_scales=block_scales,
             scale_depth=form.scale_depth(depth),
-            column_scales=form.column_scales,
-            group_rows=_run([b, *(block_scales or ())[1:]], form.row),
+            column_scales=form.column_scales and decoding is None,
+            group_rows=_run([form.b, form.b_scales], form.row),
+            decoding=decoding,
         )
         scaled = _product([matmul.element, *outside], wide).astype(dtype_of(stage.buffer))
         return [*self._made[count:], matmul, *([Stage(stage.buffer, stage.indices, scaled)] if outside else [])]
@@ -179,6 +208,32 @@ class _Form(NamedTuple):
         row, column = place[self.row], place[self.column]
         return in_place, column == len(order) - 1, math.prod(lengths), column > row, row
 
+    def decoded(
+        self, extents: Mapping[Any, Any], depth: tirx.Var, dtype: str | None
+    ) -> tuple[ir.TensorLoad, ir.TensorLoad, Decoding] | None:
+        """The loads that stand for A and B, if one is in place and the other can be decoded, scales and all."""
+        in_place = [_is_matrix(*side, depth, extents[depth], dtype) for side in self.sides()]
+        if dtype not in HALF_TYPES or sum(in_place) != 1 or _run(self.b, self.row) % MMA_ROWS:
+            return None
+        of_b, scales = in_place[0], [*self.a_scales, *self.b_scales]
+        (factor, own), (_, other) = self.sides()[::-1] if of_b else self.sides()
+        value, scale = in_float32(factor.astype(dtype), {}), _product(scales, FLOAT32) if scales else None
+        # A tile's own row stands for all of its rows, but only in an index that chooses the weights.
+        choices = [
+            index for load in find([value, scale], ir.TensorLoad) for index in load.indices if other in variables(index)
+        ]
+        is_elsewhere = other in variables(
+            rewrite([value, *scales], ir.TensorLoad, lambda load: tirx.const(0, dtype_of(load)))
+        )
+        if is_elsewhere or (
+            choices and (not of_b or _run(choices, other) % MMA_ROWS or variables(choices) & {own, depth})
+        ):
+            return None
+        if (packed := packed_load(value, own, depth)) is None:
+            return None
+        decoding = Decoding(of_b, value, None if scale is None else in_float32(scale, {}), depth < extents[depth])
+        return (self.a, packed, decoding) if of_b else (packed, self.b, decoding)
+
     def obstacle(self, extents: Mapping[Any, Any], depth: tirx.Var, dtype: str | None) -> str | None:
         a_in_place, b_in_place = (_is_matrix(*side, depth, extents[depth], dtype) for side in self.sides())
         can_be_stored = self.row not in variables(_for_any_choice(self.b, self.row)[0])
@@ -260,10 +315,22 @@ def _uncast(expr: ir.Expr) -> ir.Expr:
     while isinstance(expr, tirx.Cast) and (
         (dtype_of(expr) == FLOAT32 and dtype_of(expr.value) in HALF_TYPES)
         or (dtype_of(expr) in (FLOAT32, *HALF_TYPES) and dtype_of(expr.value) in _EXACT_IN_HALF)
-        or (dtype_of(expr) == "int32" and dtype_of(expr.value) in _BYTES)
+        or (dtype_of(expr) == "int32" and dtype_of(expr.value) in BYTE_INTEGERS)
     ):
         expr = expr.value
     return expr
+
+
+def _is_exact_in_half(factor: ir.Expr) -> bool:
+    values = None if dtype_of(factor) in HALF_TYPES else values_of(factor)
+    return dtype_of(factor) in _EXACT_IN_HALF or (values is not None and values.within(_WHOLE_IN_HALF))
+
+
+def _in_a_byte(factor: ir.Expr) -> ir.Expr:
+    """The same whole number, in 8 bits if it fits."""
+    values = None if dtype_of(factor) in BYTE_INTEGERS else values_of(factor)
+    fitting = [dtype for dtype in BYTE_INTEGERS if values and values.within(Interval(*number_type(dtype).limits))]
+    return factor.astype(fitting[0]) if fitting else factor
 
 
 def _operand_type(stage: Stage, operands: list[ir.Expr]) -> str | None:
@@ -271,14 +338,14 @@ def _operand_type(stage: Stage, operands: list[ir.Expr]) -> str | None:
     if len(operands) != 2:
         raise Declined(f"the terms of {stage.name} are not products of two factors")
     types = list(map(dtype_of, operands))
-    if dtype_of(stage.buffer) == "int32" and set(types) <= set(_BYTES):
+    if dtype_of(stage.buffer) == "int32" and set(types) <= set(BYTE_INTEGERS):
         return None
-    wide = {dtype for dtype in types if dtype not in _EXACT_IN_HALF}
+    wide = {dtype_of(each) for each in operands if not _is_exact_in_half(each)}
     if len(wide) > 1 or not wide <= set(HALF_TYPES):
         raise Declined(f"its operands are {' and '.join(types)}, and not of one 16-bit type or narrower")
     if dtype_of(stage.buffer) not in (FLOAT32, *HALF_TYPES):
         raise Declined(f"{stage.name} is summed in {dtype_of(stage.buffer)}")
-    return None if set(types) <= set(_FP8) else next(iter(wide), FLOAT16)
+    return None if set(types) <= set(FP8_TYPES) else next(iter(wide), FLOAT16)
 
 
 def _is_matrix(factor: ir.Expr, own: tirx.Var, depth: tirx.Var, extent: ir.Expr, dtype: str | None) -> bool:

@@ -245,8 +245,9 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, work: _Work)
     def oriented(of_a: Number, of_b: Number) -> tuple[Number, Number]:
         return where(along_m, of_a, of_b), where(along_m, of_b, of_a)
 
-    a = size(problem.m, choice.evict_a, work.tiles_n > choice.cluster_n, (choice.cluster_m > 1) | along_m)
-    b = size(problem.n, choice.evict_b, work.tiles_m > choice.cluster_m, (choice.cluster_n > 1) | ~along_m)
+    a_share, b_share = problem.shares_in_memory
+    a = size(problem.m * a_share, choice.evict_a, work.tiles_n > choice.cluster_n, (choice.cluster_m > 1) | along_m)
+    b = size(problem.n * b_share, choice.evict_b, work.tiles_m > choice.cluster_m, (choice.cluster_n > 1) | ~along_m)
     (kept, streamed), (tiles_along, tiles_across) = oriented(a, b), oriented(work.tiles_m, work.tiles_n)
     kept_tile, streamed_tile = oriented(choice.tile_m, choice.tile_n)
     band = np.ceil(tiles_along / maximum(np.round(tiles_along / choice.band), 1))
@@ -289,6 +290,8 @@ def _join(machine: Machine, *limits: Number) -> Number:
 
 
 def _mma_cycles(problem: Problem, choice: Choice, machine: Machine) -> Number:
+    if problem.computed:
+        return problem.computed.step_cycles(choice) * where(choice.specialize, 1, _UNSPECIALIZED_COST)
     width, parts = choice.promote_columns, choice.mma_columns // choice.promote_columns
     depth = choice.tile_k * problem.operand_bytes / hardware.MMA_DEPTH_BYTES
     reading = (hardware.MMA_ROWS + width) * hardware.MMA_DEPTH_BYTES / machine.operand_read_bytes
@@ -324,12 +327,13 @@ def _load_cycles(problem: Problem, choice: Choice, machine: Machine, work: _Work
         cost = (1 + cost * (pitch < span)) * where(span == line, 1.0, machine.narrow_row_cost)
         return height * width / span * cost
 
-    a = rows(choice.tile_m, problem.a_transposed, problem.a_pitch)
-    b = rows(choice.tile_n, problem.b_transposed, problem.b_pitch)
+    a_share, b_share = problem.shares_in_memory
+    a = rows(choice.tile_m, problem.a_transposed, problem.a_pitch) * a_share
+    b = rows(choice.tile_n, problem.b_transposed, problem.b_pitch) * b_share
     asked = (machine.warm_row_cost * a / choice.cluster_n + b / choice.cluster_m) * (
         _THREADED_ROW_COST if problem.threaded else 1
     )
-    received = (choice.tile_m + choice.tile_n) * choice.tile_k * problem.operand_bytes
+    received = (choice.tile_m * a_share + choice.tile_n * b_share) * choice.tile_k * problem.operand_bytes
     return maximum(
         asked * maximum(machine.row_cycles, work.active / machine.l2_rows), received / machine.sm_bytes
     ), asked + received / line

@@ -11,6 +11,7 @@ from tirlower import hardware
 from tirlower.ir import limits
 from tirlower.ir.limits import MAX_BAND, MAX_WARPGROUPS, SLOT_BARRIER_BYTES, tile_bytes
 from tirlower.schedules.config import Config
+from tirlower.schedules.planner.operands import Chained, Decoded, computed_from_json
 
 SCALE_BLOCK = 128  # a block scale spans this many elements of K, and of N for B
 GROUP_ALIGNMENT = 128  # in contiguous mode, groups start on multiples of this many rows
@@ -53,6 +54,9 @@ class Problem:
     column_period: int = 1  # the epilogue reads other columns within aligned periods of this many,
     column_run: int = 0  # and if this is set, at one distance for each aligned run of this many
     whole_rows: bool = False  # the epilogue reduces each row
+    reduced_span: int = 0  # ... or if this is set, each run of so many columns
+    table_bytes: int = 0  # that the epilogue holds whole, for each 64 rows
+    computed: Decoded | Chained | None = None  # the left operand, if it is computed in registers
 
     @property
     def combines_columns(self) -> bool:
@@ -60,7 +64,15 @@ class Problem:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Problem":
+        fields = {**fields, "computed": fields.get("computed") and computed_from_json(fields["computed"])}
         return Problem(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})  # type: ignore[arg-type]
+
+    @property
+    def shares_in_memory(self) -> tuple[float, float]:
+        """The bytes that are read for A and for B, against those that the tensor cores take."""
+        if self.computed is None:
+            return 1.0, 1.0
+        return (1.0, self.computed.share_in_memory) if self.computed.swap else (self.computed.share_in_memory, 1.0)
 
     def with_rows(self, rows: Any) -> "Problem":
         """As it is in a call whose `a` has so many rows, which may be an array."""
@@ -154,6 +166,8 @@ def scale_runs(tile_n: Any) -> Any:
 
 def stage_bytes(problem: Problem, choice: Choice) -> int:
     """Shared memory for one slot of the operand ring."""
+    if problem.computed:
+        return problem.computed.stage_bytes(choice)
     operands = sum(tile_bytes((side, choice.tile_k), problem.operand_bytes) for side in (choice.tile_m, choice.tile_n))
     scales = problem.block_scaled * tile_bytes((choice.tile_m,), 4)
     return operands + scales + problem.column_scales * tile_bytes((choice.tile_n,), 4) + SLOT_BARRIER_BYTES
@@ -170,8 +184,10 @@ def staging_bytes(problem: Problem, choice: Choice) -> int:
     barriers = len(problem.inputs) * input_slots * SLOT_BARRIER_BYTES
     vectors = teams * (sum(problem.vectors) * choice.mma_columns + len(problem.vectors) * 2 * SLOT_BARRIER_BYTES)
     if problem.block_scaled and not problem.column_scales:
-        runs = int(scale_runs(choice.tile_n))
-        vectors += teams * (4 * runs * ceil_div(problem.k, choice.tile_k) + 2 * SLOT_BARRIER_BYTES)
+        scales = 4 * int(scale_runs(choice.tile_n // problem.sections)) * ceil_div(problem.k, choice.tile_k)
+        vectors += teams * problem.sections * (scales + 2 * SLOT_BARRIER_BYTES)
+    vectors += teams * problem.table_bytes * choice.tile_m // hardware.MMA_ROWS
+    vectors += problem.computed.other_bytes(choice) if problem.computed else 0
     return choice.mma_rows * choice.store_columns * per_element + vectors + barriers
 
 
@@ -200,6 +216,7 @@ def objection(problem: Problem, choice: Choice) -> str | None:
     """Why the hardware cannot run this choice, and the remedy. The depth of the ring is not judged."""
     return (
         _form_objection(problem, choice)
+        or _operand_objection(problem, choice)
         or _tile_objection(problem, choice)
         or _fusion_objection(problem, choice)
         or _role_objection(choice)
@@ -208,7 +225,7 @@ def objection(problem: Problem, choice: Choice) -> str | None:
 
 
 def _form_objection(problem: Problem, choice: Choice) -> str | None:
-    if choice.swap and (problem.grouped or problem.block_scaled or problem.inputs):
+    if choice.swap and not problem.computed and (problem.grouped or problem.block_scaled or problem.inputs):
         return "swap does not go with groups, block scales or a full-tile input"
     if choice.stream_k and (problem.inputs or not problem.static_depth or not choice.persistent):
         return "stream_k needs persistent=true, a K that is known and not zero, and no full-tile input"
@@ -218,6 +235,23 @@ def _form_objection(problem: Problem, choice: Choice) -> str | None:
         return f"split_k={choice.split_k} must be at most {hardware.SM_COUNT}, the number of SMs"
     if problem.block_scaled and ceil_div(problem.k, choice.tile_k) % choice.batched_parts:
         return f"with block scales, split_k={choice.split_k} must divide the number of K tiles"
+    return None
+
+
+def _operand_objection(problem: Problem, choice: Choice) -> str | None:
+    if (operand := problem.computed) is None:
+        return None
+    if choice.swap != operand.swap:
+        return f"only the left operand can be computed in registers, so swap must be {str(operand.swap).lower()}"
+    if choice.tile_k not in operand.depths:
+        return f"for the operand that is computed in registers, tile_k must be one of {list(operand.depths)}"
+    if choice.promote != operand.promote or choice.promote_columns * problem.sections != choice.mma_columns:
+        return "with an operand that is computed in registers, promote and promote_columns cannot be chosen"
+    if not operand.may_split and (choice.split_k > 1 or choice.stream_k or choice.defer_stores or choice.ping_pong):
+        return "two products in one kernel rule out split_k, stream_k, defer_stores and ping_pong"
+    held = operand.held_columns(choice) * choice.mma_rows // (choice.warpgroups * hardware.WARPGROUP_THREADS)
+    if accumulator_registers(choice) + held > _tile_registers(choice.warpgroups):
+        return "the accumulator leaves no registers for the operand that is computed there; use a smaller tile"
     return None
 
 
@@ -263,10 +297,15 @@ def _fusion_objection(problem: Problem, choice: Choice) -> str | None:
     width, rest = divmod(choice.tile_n, problem.sections)
     if rest or width % choice.promote_columns or width % choice.store_columns:
         return f"promote_columns and store_columns must divide tile_n / {problem.sections}, one product's share"
-    if width % problem.column_period or problem.column_run % choice.store_columns:
+    period, stored = problem.column_period, choice.store_columns
+    if width % period or problem.column_run % stored or (period % stored and stored % period):
         return (
-            f"the epilogue pairs columns, so tile_n must be a multiple of {problem.column_period}, and store_columns "
-            f"must divide {problem.column_run}"
+            f"the epilogue pairs columns, so tile_n must be a multiple of {period}, and store_columns must divide "
+            f"{problem.column_run or f'{period} or be a multiple of it'}"
+        )
+    if span := problem.reduced_span:
+        return (
+            None if stored == span else f"the epilogue reduces runs of {span} columns, so store_columns must be {span}"
         )
     if problem.whole_rows and choice.store_columns * problem.sections < problem.n:
         return f"the epilogue reduces rows, so tile_n and store_columns must cover all {problem.n} columns"

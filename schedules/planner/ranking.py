@@ -127,7 +127,7 @@ def _refined(space: Space, tiles: list[Choice], stagings: _Stagings) -> list[Cho
 
 def _attainable(problem: Problem, config: Config) -> tuple[dict[str, Any], tuple[Remark, ...]]:
     """The fields that were asked for, less what a grouped product cannot have."""
-    wanted, remarks = config.chosen(), []
+    wanted, remarks = (problem.computed.by_default if problem.computed else {}) | config.chosen(), []
     if problem.grouped and wanted.get("cluster_m", 1) > 1:
         what, why = f"cluster_m={wanted['cluster_m']} became 1", "tiles above one another may be in different groups"
         remarks.append(Remark("planner", what, why, "Use cluster_n, which shares A's tile"))

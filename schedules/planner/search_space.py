@@ -82,8 +82,9 @@ class Space:
         found = []
         for columns in self._options("store_columns", self._store_widths(tile.mma_columns)):
             chunks = tile.mma_columns // self.problem.sections // columns
+            for_inputs = [min(3, chunks)] if len(self.problem.inputs) > 1 else []  # to cover their latency
             for slots, defer in itertools.product(
-                self._options("store_slots", dict.fromkeys((min(2, chunks), chunks, 1))),
+                self._options("store_slots", dict.fromkeys((min(2, chunks), chunks, 1, *for_inputs))),
                 self._options("defer_stores", dict.fromkeys((self._would_defer(tile), False))),
             ):
                 choice = tile._replace(store_columns=columns, store_slots=slots, defer_stores=defer)
@@ -160,12 +161,17 @@ class Space:
         may_swap = not {"tile_m", "tile_n"} & set(wanted) and not problem.threaded
         # Tensor cores keep about 14 bits of an FP8 sum.
         promote = wanted.get("promote", problem.block_scaled or (problem.operand_bytes == 1 and not problem.exact_sums))
-        for swap in self._options("swap", (False, True) if may_swap else (False,)):
+        swaps = (False, True) if may_swap else (False,)
+        if problem.computed:
+            promote, swaps = problem.computed.promote, (problem.computed.swap,)
+        for swap in self._options("swap", swaps):
             down, across = ("tile_n", "tile_m") if swap else ("tile_m", "tile_n")
             widths = self._options(across, self._widths(problem.m if swap else problem.n))
             for rows, columns in itertools.product(self._options(down, _MMA_ROWS), widths):
                 store_columns = wanted.get("store_columns", self._store_widths(columns)[0])
-                in_halves = promote and columns > _WIDEST_PROMOTION and columns % 32 == 0 and not swap
+                in_halves = (
+                    promote and columns > _WIDEST_PROMOTION and columns % 32 == 0 and not swap and not problem.computed
+                )
                 for (warpgroups, ping_pong), tile_k in itertools.product(
                     self._teams(rows), self._depths(rows * columns)
                 ):
@@ -189,10 +195,10 @@ class Space:
     def _store_widths(self, columns: int) -> list[int]:
         problem = self.problem
         share = max(columns // problem.sections, 1)
-        return [share] if problem.whole_rows else _store_widths(share, problem.column_run)
+        return [problem.reduced_span or share] if problem.whole_rows else _store_widths(share, problem.column_run)
 
     def _widths(self, extent: float) -> list[int]:
-        step = math.lcm(16 * self.problem.sections, self.problem.column_period)
+        step = math.lcm(16 * self.problem.sections, self.problem.column_period, self.problem.reduced_span or 1)
         covering = min((width for width in _MMA_COLUMNS if width >= extent and width % step == 0), default=256)
         return [width for width in _MMA_COLUMNS if width <= max(covering, self.wanted.get("store_columns", 0))]
 
@@ -205,6 +211,8 @@ class Space:
         return together + ([(1, True)] if self.wanted.get("warpgroups", 1) == 1 else [])
 
     def _depths(self, elements: int) -> Iterable[int]:
+        if self.problem.computed:
+            return self._options("tile_k", self.problem.computed.depths or [hardware.MMA_ROWS])
         depth = hardware.SWIZZLE_SPANS[0] // self.problem.operand_bytes
         depth = min(depth, self.problem.scale_depth)
         is_short = elements <= _SHORT_STEP_ELEMENTS and self.problem.operand_bytes > 1 and self.problem.k > 2 * depth

@@ -171,7 +171,7 @@ def test_a_function_with_no_16_bit_product_goes_to_dlight_with_a_remark():
 
 
 def test_a_split_is_right_and_warns_and_strict_refuses_it():
-    sch = schedules.auto(int4_linear.unscheduled())
+    sch = schedules.auto(int4_linear.unscheduled(), config="swap=false")  # so the weights cannot be in registers
     with pytest.raises(TirlowerError, match="a kernel of its own"):
         tirlower.lower(sch, strict=True)
     with pytest.warns(TirlowerWarning, match=r"computed \(from packed, scales\)"):

@@ -268,7 +268,7 @@ class FragmentNest:
         held = self.stand_ins.get(access.source) or self.layouts.local[access.source]
         fit = self.frame.fit(access, held.layout)
         assert fit is not None
-        return held.register(tuple((element[axis][0] + shift, *element[axis][1:]) for axis, shift in fit))
+        return held.register(tuple(each.moved(element[each.axis]) for each in fit))
 
 
 def _lookup(access: ir.Expr, table: Sequence[tuple[ir.Expr, Any]]) -> Any:

@@ -19,13 +19,14 @@ import numpy as np
 from tvm import ir, tirx
 
 from tirlower.analysis.prover import Facts
-from tirlower.analysis.tiles.whole_numbers import Field, values_of, without_exact_casts
+from tirlower.analysis.tiles.bit_fields import Field
 from tirlower.ir import ops
 from tirlower.ir.narrowing import Interval
 from tirlower.ir.nodes import constant, dtype_of, find, substitute
 from tirlower.ir.numbers import cast, rounded
 from tirlower.ir.operation import Operation
 from tirlower.ir.scalars import declare
+from tirlower.ir.whole_numbers import values_of, without_exact_casts
 
 _OPERATIONS = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
 _ONE_BYTE = 0x4440  # the selector that takes byte 0 of the first word, and fills up with the second's
@@ -54,6 +55,8 @@ class PairDecoder:
         if type(value) in _OPERATIONS and all(map(self._is_exact, (value.a, value.b))):
             a, b = self._rounded(value.a), self._rounded(value.b)
             return None if a is None or b is None else self._apply(_OPERATIONS[type(value)], a, b)
+        if isinstance(value, tirx.Select):
+            return self._chosen(value)
         if isinstance(value, tirx.FloatImm):
             return self._number(float(rounded(value.value, dtype_of(value))))
         if dtype_of(value) != self.dtype or not isinstance(value, ir.TensorLoad):
@@ -62,6 +65,13 @@ class PairDecoder:
             return word
         first, second = self._halves(tirx.reinterpret("uint16", value))
         return first * _twice(1) if self._is_shared(value) else first + second * _word(0x10000)
+
+    def _chosen(self, choice: tirx.Select) -> ir.Expr | None:
+        a, b = self._rounded(choice.true_value), self._rounded(choice.false_value)
+        if a is None or b is None:
+            return None
+        low, high = (tirx.Select(self.at(choice.condition, n), _word(0xFFFF << 16 * n), _word(0)) for n in (0, 1))
+        return a & (low | high) | b & ~(low | high)
 
     def _is_exact(self, value: ir.Expr) -> bool:
         if isinstance(value, tirx.FloatImm):

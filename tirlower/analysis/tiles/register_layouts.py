@@ -8,6 +8,7 @@ vector that is read in any other way is held whole by every thread.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any, NamedTuple
 
 import networkx as nx
 from tvm import ir, tirx
@@ -17,12 +18,26 @@ from tirlower.analysis.prover import Facts
 from tirlower.hardware import MMA_COLUMN_STEP, MMA_ROWS
 from tirlower.ir.annotations import REDUCE
 from tirlower.ir.layouts import Digit, Layout
-from tirlower.ir.nodes import constant, find
+from tirlower.ir.nodes import constant, element_bytes, find, rewrite, substitute, variables
 from tirlower.ir.scalars import is_scalar
 from tirlower.ir.tile_ops import Nest, TileMma, accesses, leaves, row_and_column
 
 Layouts = Mapping[tirx.Buffer, Layout]
 _MOST_HELD_WHOLE = 32
+
+
+class Fit(NamedTuple):
+    """An index walks the frame's `axis`, with the bits `flipped`, and then with its first digit shifted."""
+
+    axis: int
+    shift: ir.Expr
+    flipped: int
+
+    def moved(self, digits: tuple[Any, ...]) -> tuple[Any, ...]:
+        """From the iteration's digits that count registers, to the element's."""
+        if self.flipped:
+            digits = digits[0] ^ self.flipped // MMA_COLUMN_STEP, digits[1] ^ self.flipped % 2
+        return (digits[0] + self.shift, *digits[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +70,30 @@ class Frame:
         layout = Layout.accumulator(row[1], column[1], warpgroups)
         return None if layout is None else Frame((row, column), layout)
 
-    def fit(self, access: ir.TensorLoad, layout: Layout) -> list[tuple[int, ir.Expr]] | None:
-        """For each index, the axis that it walks and how far its first digit is shifted. None for others' elements."""
-        loops, found = {var for var, _ in self.axes}, []
-        for index, digits in zip(access.indices, layout.axes, strict=True):
+    def fit(self, access: ir.TensorLoad, layout: Layout) -> list[Fit] | None:
+        """How each index follows the frame. None for other threads' elements."""
+        loops, found, indices, flipped = {var for var, _ in self.axes}, [], list(access.indices), 0
+        if len(indices) == len(self.axes) == 2 and element_bytes(access) > 2:  # a narrower pair shares a register
+            indices[1], flipped = _unflipped(indices[1], self.axes[1][0])
+        for index, digits in zip(indices, layout.axes, strict=True):
             offsets = {at: offset_from(var, index, loops) for at, (var, _) in enumerate(self.axes)}
             shifts = {at: _shift(self.layout.axes[at], digits, by) for at, by in offsets.items() if by is not None}
-            fitting = [(at, shift) for at, shift in shifts.items() if shift is not None]
+            fitting = [Fit(at, shift, flipped * at) for at, shift in shifts.items() if shift is not None]
             if not fitting:
                 return None
             found += fitting
         return found
+
+
+def _unflipped(index: ir.Expr, column: tirx.Var) -> tuple[ir.Expr, int]:
+    """The index with `column` for `column ^ bits`, and the bits, if none of them chooses a lane."""
+    flips = [each for each in find(index, tirx.BitwiseXor) if each.a.same_as(column)]
+    bits = constant(flips[0].b) if len(flips) == 1 else None
+    if not bits or bits < 0 or bits % MMA_COLUMN_STEP > 1:
+        return index, 0
+    stand_in = tirx.Var(column.name, "int32")
+    plain = rewrite(index, tirx.BitwiseXor, lambda each: stand_in if each.a.same_as(column) else each)
+    return (index, 0) if column in variables(plain) else (substitute(plain, {stand_in: column}), bits)
 
 
 def _shift(walked: tuple[Digit, ...], held: tuple[Digit, ...], offset: ir.Expr) -> ir.Expr | None:
