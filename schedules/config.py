@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,3 +139,10 @@ def whole_number(value: Any, name: str, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= MAX_EXTENT:
         raise ScheduleError(f"{name}={value!r} must be a whole number from {least} to 2**31 - 2**20.")
     return operator.index(value)
+
+
+def choice_of(typed: Any, choices: Sequence[str], argument: str) -> str:
+    for choice in choices:
+        if str(typed).strip().lower() == choice.lower():
+            return choice
+    raise ScheduleError(f"{argument}={typed!r} is not one of {', '.join(choices)}.")

@@ -10,9 +10,8 @@ import numpy as np
 
 from tirlower.errors import TirlowerError
 from tirlower.ir.preconditions import misalignment
-from tirlower.schedules.config import whole_number
+from tirlower.schedules.config import choice_of, whole_number
 from tirlower.schedules.data.arrays import beside, to_numpy, zeros
-from tirlower.schedules.dense import choice_of
 from tirlower.schedules.grouped import MODES
 from tirlower.schedules.planner.problem import GROUP_ALIGNMENT
 

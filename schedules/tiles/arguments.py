@@ -6,12 +6,13 @@ from typing import Any
 from tvm import ir, sym, tirx
 
 from tirlower.errors import ScheduleError
+from tirlower.hardware import TMA_ALIGNMENT
 from tirlower.ir.nodes import constant, dtype_of, find, substitute
 from tirlower.ir.numbers import cast, number_type
 from tirlower.ir.scalars import all_of
 from tirlower.schedules.config import whole_number
 from tirlower.schedules.dtypes import BFLOAT16, ELEMENT_TYPES, FLOAT32, canonical_dtype
-from tirlower.schedules.gemm.spec import distinct
+from tirlower.schedules.gemm import spec
 from tirlower.schedules.tiles.functions import span
 from tirlower.schedules.tiles.program import AXES, Define, I, J, Load, Store, current, mistake
 from tirlower.schedules.tiles.values import (
@@ -46,6 +47,24 @@ def tensor(*shape: Any, dtype: Any = BFLOAT16, strided: bool = False) -> Describ
 def scalar(dtype: Any = FLOAT32) -> Described:
     """A number that is passed at each call."""
     return Described(None, canonical_dtype(dtype, (FLOAT32, "int32"), "dtype"))
+
+
+def described(value: Any) -> Described | None:
+    """An array stands for its shape and type."""
+    if isinstance(value, Described):
+        return value
+    return (
+        tensor(*value.shape, dtype=value.dtype) if hasattr(value, "dtype") and getattr(value, "shape", None) else None
+    )
+
+
+def parameter(name: str, argument: Described, sizes: dict[str, Any]) -> tirx.Var:
+    """`sizes` has what each name stands for, and takes the new ones."""
+    if argument.shape is None:
+        return tirx.Var(name, argument.dtype)
+    shape = [sizes.setdefault(size, spec.index_var(size)) if isinstance(size, str) else size for size in argument.shape]
+    declare = spec.strided_tensor if argument.strided else spec.tensor
+    return declare(name, shape, argument.dtype, alignment=TMA_ALIGNMENT if len(shape) > 1 else 0)
 
 
 class Tensor:
@@ -113,7 +132,7 @@ class Tensor:
                 claims += [at >= 0, at < size]
             indices.append(at)
             inside += [claim for claim in claims if not _always_holds(claim, shape)]
-        return tuple(shape), indices, distinct(inside)
+        return tuple(shape), indices, spec.distinct(inside)
 
     def _sliced(self, key: slice, axis: int) -> Tile:
         size = self.shape[axis]

@@ -10,10 +10,9 @@ from tvm import s_tir, tirx
 from tirlower.errors import ScheduleError
 from tirlower.hardware import TMA_ALIGNMENT
 from tirlower.ir.nodes import constant, requirement, variables
-from tirlower.schedules.dtypes import itemsize
 from tirlower.schedules.gemm import spec
 from tirlower.schedules.gemm.nests import guarded
-from tirlower.schedules.tiles.arguments import Described, Tensor, tensor
+from tirlower.schedules.tiles.arguments import Tensor, described, parameter
 from tirlower.schedules.tiles.fusion import fuse
 from tirlower.schedules.tiles.program import Load, Program, Store, running, walk
 from tirlower.schedules.tiles.values import Tile
@@ -37,11 +36,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., s_tir.Schedule]:
             raise ScheduleError(f"{function.__name__}: {error}.") from None
         program, parameters, sizes = Program(), {}, dict[str, tirx.Var]()
         for name, value in given.arguments.items():
-            if not isinstance(value, Described) and hasattr(value, "dtype") and getattr(value, "shape", None):
-                value = tensor(*value.shape, dtype=value.dtype)
-            if isinstance(value, Described):
-                parameters[name] = _parameter(name, value, sizes)
-                given.arguments[name] = Tile(parameters[name]) if value.shape is None else Tensor(parameters[name])
+            if (argument := described(value)) is not None:
+                parameters[name] = parameter(name, argument, sizes)
+                given.arguments[name] = Tile(parameters[name]) if argument.shape is None else Tensor(parameters[name])
         token = running.set(program)
         try:
             function(*given.args, **given.kwargs)
@@ -50,18 +47,6 @@ def kernel(function: Callable[..., None]) -> Callable[..., s_tir.Schedule]:
         return _schedule(function.__name__, program, list(parameters.values()))
 
     return schedule
-
-
-def _parameter(name: str, described: Described, sizes: dict[str, tirx.Var]) -> tirx.Var:
-    if described.shape is None:
-        return tirx.Var(name, described.dtype)
-    shape = [
-        sizes.setdefault(size, spec.index_var(size)) if isinstance(size, str) else size for size in described.shape
-    ]
-    pitches = [spec.index_var(f"{name}_stride{axis}") for axis in range(len(shape) - 1)]
-    strides = [*pitches, 1] if described.strided else []
-    alignment = TMA_ALIGNMENT if len(shape) > 1 else itemsize(described.dtype)
-    return spec.tensor(name, shape, described.dtype, strides, alignment)
 
 
 def _schedule(name: str, program: Program, parameters: list[tirx.Var]) -> s_tir.Schedule:

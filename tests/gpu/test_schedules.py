@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tirlower
-from tests.schedules import epilogue_cases, grouped_cases, matmul_cases
+from tests.schedules import epilogue_cases, grouped_cases, matmul_cases, user_epilogue_cases
 from tests.schedules.trials import on_gpu
 from tirlower import schedules
 
@@ -17,6 +17,7 @@ CASES = {
     "matmul": matmul_cases.CASES,
     "epilogue": epilogue_cases.CASES + epilogue_cases.MANY_TILES,
     "grouped": grouped_cases.CASES,
+    "user": user_epilogue_cases.CASES + user_epilogue_cases.MORE_CASES,
 }
 
 

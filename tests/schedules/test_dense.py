@@ -56,7 +56,9 @@ def test_other_spellings_give_the_same_schedule():
         ({"out_dtype": "int8"}, "out_dtype"),
         ({"layout": "NX"}, "NN, NT, TN, TT"),
         ({"scaling": "block"}, "for FP8"),
-        ({"dtype": "fp8", "scaling": "row"}, "tensor, block"),
+        ({"dtype": "fp8", "scaling": "row"}, "tensor, rowwise, block"),
+        ({"dtype": "int8", "scaling": "block"}, "for FP8"),
+        ({"dtype": ("fp8", "int8")}, "cannot multiply float8_e4m3fn by int8"),
     ],
 )
 def test_bad_arguments_name_their_cause(options, cause):

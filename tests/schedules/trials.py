@@ -15,7 +15,7 @@ from tirlower.testing.sequential import entry_function, run_sequentially
 
 TARGET = "cuda -arch=sm_90a"
 POISON = -768.0  # exact in every output type, and far from any result
-_HALF_ULP = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
+_HALF_ULP = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20, "int32": 0}
 
 
 def numpy_type(dtype):

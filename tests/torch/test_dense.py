@@ -69,6 +69,13 @@ def test_fp8(scaling):
     assert_close(got, schedules.dequantize(a, a_scales) @ schedules.dequantize(b, b_scales).T)
 
 
+@pytest.mark.parametrize("types", [(torch.float8_e5m2, torch.float8_e4m3fn), (torch.int8, torch.int8)], ids=str)
+def test_a_scale_for_each_row_and_column(types):
+    a, b = (normal(2, 9, 64) * 3).to(types[0]), (normal(N, 64) * 3).to(types[1]).T
+    rows, columns = normal(2, 9, 2).float()[..., :1], normal(1, N).float() / 50
+    assert_close(matmul(a, b, rows, columns, expected_m=24), (a.float() @ b.float()) * rows * columns)
+
+
 def test_one_compiled_graph_serves_any_rows():
     b, graphs = normal(N, K), []
 
@@ -116,6 +123,7 @@ FP8 = torch.zeros(4, 256).to(torch.float8_e4m3fn), torch.zeros(256, 16).to(torch
         ((normal(4, K), normal(K, N), torch.ones(1), torch.ones(1)), "Scales are for"),
         ((*FP8, torch.ones(1)), "both, or neither"),
         ((*FP8, torch.ones(4), torch.ones(1)), r"a_scales has shape \(4,\)"),
+        ((*FP8, torch.ones(4), torch.ones(1, 16)), r"must have \(4, 1\): one scale for each row"),
         ((*FP8, torch.ones(4, 2), torch.ones(1, 2)), r"b_scales has shape \(1, 2\), but must have \(2, 1\)"),
     ],
 )

@@ -28,6 +28,15 @@ def test_each_mode_under_torch_compile(mode, fp8):
     torch.testing.assert_close(packed.unpack(out), want, rtol=1e-3, atol=1e-2)
 
 
+def test_int8_with_a_scale_for_each_row_and_column():
+    a, b = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((20, K), (GROUPS, N, K)))
+    rows, columns, ends = torch.rand(20), torch.rand(GROUPS, N), torch.tensor([7, 7, 20], dtype=torch.int32)
+    out = grouped_gemm(a, b, ends, rows, columns, mode="offsets", expected_m=16, out_dtype=torch.float32)
+    experts = (torch.arange(20) >= 7) * 2
+    want = torch.einsum("tk,tnk->tn", a.float(), b.float()[experts]) * rows[:, None] * columns[experts]
+    torch.testing.assert_close(out, want)
+
+
 A, B = torch.zeros(128, K).bfloat16(), torch.zeros(GROUPS, N, K).bfloat16()
 A8, B8 = A.to(torch.float8_e4m3fn), B.to(torch.float8_e4m3fn)
 INDEX = torch.zeros(128, dtype=torch.int32)
@@ -43,7 +52,8 @@ INDEX = torch.zeros(128, dtype=torch.int32)
         ((A, B, INDEX), " Offsets", "one entry for each group"),
         ((A, B, INDEX.long()), "contiguous", "must be torch.int32"),
         ((A8, B8, INDEX), "contiguous", "Pass both"),
-        ((A, B, INDEX, torch.ones(128, 2), torch.ones(GROUPS, 1, 2)), "contiguous", "neither otherwise"),
+        ((A, B, INDEX, torch.ones(128, 2), torch.ones(GROUPS, 1, 2)), "contiguous", "Scales are for"),
+        ((A8, B8, INDEX, torch.ones(128), torch.ones(GROUPS, 1)), "contiguous", "each column of each group"),
         ((A8, B8, INDEX, torch.ones(128, 1), torch.ones(GROUPS, 1, 2)), "contiguous", "a_scales has shape"),
     ],
 )

@@ -12,8 +12,8 @@ from tirlower import schedules
 from tirlower.cli.arrays import DEFAULT_SIZE, random_inputs
 from tirlower.cli.job import Inputs, Job
 from tirlower.errors import TirlowerError
+from tirlower.schedules.config import choice_of
 from tirlower.schedules.data.arrays import array_module, as_type
-from tirlower.schedules.dense import choice_of
 from tirlower.schedules.grouped import MODES
 from tirlower.schedules.planner.problem import GROUP_ALIGNMENT
 

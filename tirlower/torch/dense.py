@@ -13,7 +13,7 @@ from tirlower.errors import ArgumentError
 from tirlower.hardware import TMA_ALIGNMENT
 from tirlower.runtime.views import View
 from tirlower.torch import dispatch, fused, operators
-from tirlower.torch.operators import FP8, blocks, check_shape, copied
+from tirlower.torch.operators import blocks, check_shape, copied
 
 Shape = Sequence[Any]
 
@@ -30,8 +30,9 @@ def matmul(
 ) -> torch.Tensor:
     """a @ b in a new tensor: [..., K] by [K, N], or [batch, M, K] by [batch, K, N]. The strides give the layout.
 
-    FP8 operands may have float32 scales: one element each, or a_scales[..., ceil(K / 128)] for the rows of `a` and
-    b_scales[ceil(K / 128), ceil(N / 128)] for the blocks of `b`. The keywords are those of `schedules.matmul`.
+    8-bit operands may have float32 scales: one element each; a_scales[..., 1] and b_scales[1, N], for each row and each
+    column; or with FP8, a_scales[..., ceil(K / 128)] and b_scales[ceil(K / 128), ceil(N / 128)] for blocks. The
+    keywords are those of `schedules.matmul`.
     """
     call = run if dispatch.can_skip_dispatcher(a, b, a_scales, b_scales) else _OPERATOR
     return call(a, b, a_scales, b_scales, out_dtype, expected_m, None if config is None else str(config))
@@ -74,8 +75,8 @@ def run(
     b = copied("b", b.mT) if copies_b else b
     if a_scales is None or b_scales is None:
         launch(a, b, out)
-    elif scaling == "tensor":
-        launch(a, a_scales, b, b_scales, out)
+    elif scaling != "block":
+        launch(a, a_scales.contiguous(), b, b_scales.contiguous(), out)
     else:
         a_scales = a_scales if b.ndim == 3 else as_matrix(a_scales)
         launch(a, operators.scales_for_tma(a_scales), b, b_scales.mT.contiguous(), out)
@@ -92,7 +93,7 @@ def _fake(
     config: str | None = None,
 ) -> torch.Tensor:
     shape, scaling = _result(a.shape, b.shape, _shapes(a_scales, b_scales))
-    return a.new_empty(shape, dtype=_result_type(a.dtype, b.dtype, scaling, out_dtype))
+    return a.new_empty(shape, dtype=operators.result_type(a.dtype, b.dtype, out_dtype, scaling))
 
 
 @functools.lru_cache(operators.REMEMBERED_CALLS)
@@ -110,7 +111,7 @@ def prepare(
     config: str | None = None,
 ) -> _Call:
     shape, scaling = _result(a_shape, b_shape, scales)
-    dtype = _result_type(a_dtype, b_dtype, scaling, out_dtype)
+    dtype = operators.result_type(a_dtype, b_dtype, out_dtype, scaling)
     copy_a: Callable[[torch.Tensor], torch.Tensor] = functools.partial(copied, "a")
     out = result = View.contiguous(*shape)
     if len(b_shape) == 2 != len(a_shape):
@@ -126,16 +127,17 @@ def prepare(
     stored = (a or _Storage(False, False), b or _Storage(True, False))
     layout = "".join("T" if operand.transposed else "N" for operand in stored)
     batch, strided = b_shape[0] if len(b_shape) == 3 else None, any(operand.padded for operand in stored)
-    problem = (None, b_shape[-1], b_shape[-2], a_dtype, layout)
+    problem = (None, b_shape[-1], b_shape[-2], (a_dtype, b_dtype), layout)
     options: dict[str, Any] = {"batch": batch, "scaling": scaling, "strided": strided, "out_dtype": dtype}
     options |= {"expected_m": expected_m, "config": schedules.Config.of(config)}
     kernel = operators.kernel_for_rows(a_shape[-2], schedules.matmul, *problem, **options)
-    scale = [] if scaling is None else [View.contiguous(1) if scaling == "tensor" else None]
+    sizes = {"tensor": [(1,), (1,)], "rowwise": [a_shape[:-1], (*b_shape[:-2], b_shape[-1])]}.get(scaling or "")
+    scale_views = [View.contiguous(*each) for each in sizes] if sizes else [None, None] if scaling else []
     a_view, b_view = (
         _view(a_shape, a_strides if a else None, stored[0]),
         _view(b_shape, b_strides if b else None, stored[1]),
     )
-    launch = kernel.viewing(on_gpu, a_view, *scale, b_view, *scale, out)
+    launch = kernel.viewing(on_gpu, a_view, *scale_views[:1], b_view, *scale_views[1:], out)
     return _Call(launch, None if a else copy_a, b is None, scaling, result, dtype)
 
 
@@ -173,19 +175,19 @@ def _result(a: Shape, b: Shape, scales: tuple[Shape, Shape] | None) -> tuple[tup
     shape = (*a[:-1], b[-1])
     if scales is None:
         return shape, None
+    lead, n = tuple(b[:-2]), b[-1]
+    if tuple(scales[1]) == (*lead, 1, n):
+        check_shape("a_scales", scales[0], (*a[:-1], 1), "one scale for each row, as b_scales has one for each column")
+        return shape, "rowwise"
     if len(scales[1]) <= 1:
         for name, given in zip(("a_scales", "b_scales"), scales, strict=True):
-            check_shape(name, given or (1,), (1,), "one scale for the whole tensor, as b_scales has no blocks")
+            check_shape(
+                name, given or (1,), (1,), f"one for the whole tensor; for rows and columns, pass [..., 1] and [1, {n}]"
+            )
         return shape, "tensor"
     check_shape("a_scales", scales[0], (*a[:-1], blocks(a[-1])), "one scale for every 128 elements of a row")
     check_shape("b_scales", scales[1], (*b[:-2], *map(blocks, b[-2:])), "one scale for each 128 x 128 block of b[K, N]")
     return shape, "block"
-
-
-def _result_type(a: torch.dtype, b: torch.dtype, scaling: str | None, asked: torch.dtype | None) -> torch.dtype:
-    if scaling and a != FP8:
-        raise ArgumentError(f"Scales are for {FP8} operands, and a is {a}. Leave the scales out.")
-    return operators.result_type(a, b, asked)
 
 
 def _storage(shape: Shape, strides: Shape | None, readings: tuple[bool, bool], strided: bool) -> _Storage | None:

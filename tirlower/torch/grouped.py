@@ -8,10 +8,11 @@ import torch
 from tirlower import schedules
 from tirlower.errors import ArgumentError
 from tirlower.schedules import grouped_gradients
-from tirlower.schedules.dense import choice_of
+from tirlower.schedules.config import choice_of
+from tirlower.schedules.dtypes import FP8_TYPES
 from tirlower.schedules.grouped import MODES
 from tirlower.torch import dispatch, operators
-from tirlower.torch.operators import FP8, Described, aligned, blocks, check_shape, described, packed
+from tirlower.torch.operators import Described, aligned, blocks, check_shape, described, packed
 
 
 def grouped_gemm(
@@ -28,12 +29,12 @@ def grouped_gemm(
 ) -> torch.Tensor:
     """out[row] = a[row] @ b[group of the row].T in a new tensor. Rows that are in no group are unspecified.
 
-    The tensors and the keywords are those of `schedules.grouped_gemm`. FP8 operands need both scales. There is a
-    backward pass for 16-bit operands in offsets mode.
+    The tensors and the keywords are those of `schedules.grouped_gemm`. FP8 operands need both scales, whose shapes
+    say which scaling they are. There is a backward pass for 16-bit operands in offsets mode.
     """
     text = None if config is None else str(config)
     trains = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    if trains and mode == "offsets" and a.dtype != FP8 and a_scales is b_scales is None:
+    if trains and mode == "offsets" and a.element_size() > 1 and a_scales is b_scales is None:
         return _Differentiable.apply(dispatch.autocast(a), dispatch.autocast(b), index, out_dtype, expected_m, text)
     call = _run if dispatch.can_skip_dispatcher(a, b, index, a_scales, b_scales) else _OPERATOR
     return call(a, b, index, a_scales, b_scales, mode, out_dtype, expected_m, text)
@@ -86,7 +87,7 @@ def _run(
     if a_scales is None or b_scales is None:
         kernel(packed("a", a), packed("b", b), index.contiguous(), out)
     else:
-        a_scales = operators.scales_for_tma(a_scales)
+        a_scales = operators.scales_for_tma(a_scales) if b_scales.ndim == b.ndim else a_scales.contiguous()
         kernel(packed("a", a), a_scales, packed("b", b), b_scales.contiguous(), index.contiguous(), out)
     return out
 
@@ -102,7 +103,7 @@ def _fake(
     expected_m: int | None = None,
     config: str | None = None,
 ) -> torch.Tensor:
-    shape, dtype = _result(described(a, b, index, a_scales, b_scales), choice_of(mode, MODES, "mode"), out_dtype)
+    shape, dtype, _ = _result(described(a, b, index, a_scales, b_scales), choice_of(mode, MODES, "mode"), out_dtype)
     return a.new_empty(shape, dtype=dtype)
 
 
@@ -115,10 +116,11 @@ def _prepare(
     config: str | None,
 ) -> tuple[operators.Launch, tuple[int, ...], torch.dtype]:
     mode = choice_of(mode, MODES, "mode")
-    shape, dtype = _result(tensors, mode, out_dtype)
-    weights, operand_type = tensors[1]
+    shape, dtype, scaling = _result(tensors, mode, out_dtype)
+    weights, operand_type = tensors[1][0], (tensors[0][1], tensors[1][1])
     options: dict[str, Any] = {
         "mode": mode,
+        "scaling": scaling,
         "expected_m": expected_m,
         "out_dtype": dtype,
         "config": schedules.Config.of(config),
@@ -128,9 +130,10 @@ def _prepare(
 
 def _result(
     tensors: tuple[Described, ...], mode: str, out_dtype: torch.dtype | None
-) -> tuple[tuple[Any, ...], torch.dtype]:
+) -> tuple[tuple[Any, ...], torch.dtype, str | None]:
     (a, a_dtype), (b, b_dtype), (index, index_dtype), *scales = tensors
-    dtype = operators.result_type(a_dtype, b_dtype, out_dtype)
+    scaling = {1: "tensor", 2: "rowwise"}.get(len(scales[-1][0]), "block") if scales else None
+    dtype = operators.result_type(a_dtype, b_dtype, out_dtype, scaling)
     masked = mode == "masked"
     if len(b) != 3 or len(a) != 2 + masked or a[-1] != b[-1] or (masked and a[0] != b[0]):
         raise ArgumentError(
@@ -141,12 +144,18 @@ def _result(
         raise ArgumentError(f"index is {index_dtype}, but must be torch.int32. Convert it with index.int().")
     count, unit = (a[0], "row") if mode == "contiguous" else (b[0], "group")
     check_shape("index", index, (count,), f"one entry for each {unit}, in {mode} mode")
-    if len(scales) != (2 if a_dtype == FP8 else 0):
-        raise ArgumentError(f"a is {a_dtype}. Pass both a_scales and b_scales with {FP8}, and neither otherwise.")
-    if scales:
+    if len(scales) == 1 or (not scales and operators.name_of(a_dtype) in FP8_TYPES):
+        raise ArgumentError(f"a is {a_dtype}. Pass both a_scales and b_scales with FP8, and both or neither with int8.")
+    if scaling == "tensor":
+        check_shape("a_scales", scales[0][0], (1,), "one scale for the whole tensor, as b_scales has one axis")
+        check_shape("b_scales", scales[1][0], b[:1], "one scale for each group")
+    elif scaling == "rowwise":
+        check_shape("a_scales", scales[0][0], a[:-1], "one scale for each row, as b_scales has two axes")
+        check_shape("b_scales", scales[1][0], b[:2], "one scale for each column of each group")
+    elif scaling:
         check_shape("a_scales", scales[0][0], (*a[:-1], blocks(a[-1])), "one scale for every 128 elements of a row")
         check_shape("b_scales", scales[1][0], (b[0], *map(blocks, b[1:])), "one scale for each 128 x 128 block")
-    return (*a[:-1], b[1]), dtype
+    return (*a[:-1], b[1]), dtype, scaling
 
 
 _OPERATOR = dispatch.register(

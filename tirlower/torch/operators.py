@@ -18,10 +18,11 @@ from tirlower import hardware
 from tirlower.driver.build import build
 from tirlower.driver.kernel import Kernel
 from tirlower.errors import ArgumentError, TirlowerWarning
+from tirlower.ir.limits import accumulator_type
 from tirlower.runtime.launcher import viewing
 from tirlower.runtime.views import View
 from tirlower.schedules import Config, config_for, tiles
-from tirlower.schedules.dense import output_dtype
+from tirlower.schedules.gemm.formats import Format
 from tirlower.schedules.planner.problem import SCALE_BLOCK
 from tirlower.torch.simulation import is_simulating, simulate
 
@@ -31,7 +32,6 @@ REMEMBERED_CALLS = 4096  # how many shapes skip the checks; their kernels are ke
 
 Described = tuple[Sequence[Any], torch.dtype]  # a tensor's shape and type
 
-_OPERAND_TYPES = (*HALF_TYPES, FP8)
 _HOPPER = (9, 0)
 _kernels: dict[tuple[Any, ...], "Launch"] = {}
 _building = threading.Lock()
@@ -128,11 +128,13 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def result_type(a: torch.dtype, b: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
-    if a != b or a not in _OPERAND_TYPES:
-        choices = ", ".join(map(str, _OPERAND_TYPES))
+def result_type(a: torch.dtype, b: torch.dtype, asked: torch.dtype | None, scaling: str | None = None) -> torch.dtype:
+    if (sums := accumulator_type(name_of(a), name_of(b))) is None:
+        choices = "bfloat16, float16, FP8 (e4m3fn or e5m2) and 8-bit integers"
         raise ArgumentError(f"a is {a} and b is {b}, but both must have the same one of {choices}. Convert them.")
-    return getattr(torch, output_dtype(name_of(a), asked))
+    if scaling and (a in HALF_TYPES or (scaling == "block" and sums != "float32")):
+        raise ArgumentError(f"Scales are for 8-bit operands, and block scales for FP8, but a is {a}. Leave them out.")
+    return getattr(torch, Format.of((a, b), scaling).result(asked))
 
 
 def blocks(extent: Any) -> Any:
