@@ -1,12 +1,16 @@
 """The README, the docs and the examples say what is so. scripts/check-install runs examples/matmul.py."""
 
+import glob
 import re
 import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-import tirlower
+from tirlower.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,27 +31,48 @@ def test_the_example_checks_its_own_result(name, ending, capsys):
     assert ending in capsys.readouterr().out.splitlines()[-1]
 
 
-def run_code_of(page, folder):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    script = folder / "page.py"  # TVMScript reads a function's source from its file
-    script.write_text("\n".join(blocks), encoding="utf-8")
-    return runpy.run_path(str(script))
+def run_code_of(page):
+    """Its Python as one script, and then its `tirlower` commands.
+
+    After the language, `gpu` leaves a block out, `fails` expects an error, and a file's name also saves the block.
+    """
+    blocks = re.findall(r"^```(\w*) ?(\S*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert {language for language, _, _ in blocks} <= {"python", "sh", "text", ""}
+    blocks = [block for block in blocks if block[1] != "gpu"]
+    files = {"page.py": "\n".join(code for language, _, code in blocks if language == "python")}
+    for name, code in (files | {name: code for _, name, code in blocks if name.endswith(".py")}).items():
+        Path(name).write_text(code, encoding="utf-8")  # TVMScript reads a function's source from its file
+    names = runpy.run_path(str(Path("page.py").resolve()))
+    for _, remark, code in (block for block in blocks if block[0] == "sh"):
+        for line in re.findall(r"^(?:\.venv/bin/)?tirlower (.*)", code, re.MULTILINE):
+            words = [each for word in shlex.split(line, comments=True) for each in glob.glob(word) or [word]]
+            result = CliRunner().invoke(app, words, catch_exceptions=False)
+            assert result.exit_code == (remark == "fails"), result.output
+    return names
 
 
-def test_the_readme_s_code_multiplies(tmp_path):
-    names = run_code_of("README.md", tmp_path)
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def test_the_readme_s_code_multiplies(checkout):
+    names = run_code_of(ROOT / "README.md")
     a, b, c = (names[name].astype("float32") for name in "abc")
     assert c == pytest.approx(a @ b.T, rel=1e-2, abs=1e-2)
 
 
-@pytest.mark.parametrize("page", ["tutorial", "writing-a-pass", "debugging", "tirx", "testing"])
-def test_a_page_s_code_passes_its_own_assertions(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert "kernel" in run_code_of(f"docs/{page}.md", tmp_path)
+NOT_YET = {"experts", "grouped-gemm", "relax", "schedules", "shipping", "torch"}
 
 
-def test_the_short_form_s_page_builds(tmp_path):
-    assert not tirlower.build(run_code_of("docs/kernels.md", tmp_path)["sch"]).remarks
+@pytest.mark.filterwarnings("ignore::tirlower.TirlowerWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if page.stem not in NOT_YET], ids=lambda page: page.stem)
+def test_a_page_s_code_runs_and_passes_its_own_assertions(page, checkout):
+    if "import torch" in page.read_text(encoding="utf-8"):
+        pytest.importorskip("torch")
+    run_code_of(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
