@@ -6,6 +6,7 @@ import multiprocessing
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from multiprocessing.pool import Pool
 from typing import Any
 
 import tirlower
@@ -15,7 +16,7 @@ from tirlower.tuning import timing
 OURS = "tirlower"
 _TOLERANCE = 4e-3  # rounding to bfloat16 alone gives 1.7e-3
 _PATIENCE_SECONDS = 60
-_WARMERS = 6  # each holds one workload's tensors on the GPU
+_WARMERS = 4  # each holds one workload's tensors on the GPU
 _FORK = multiprocessing.get_context("fork")  # spares the builders the imports
 _SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
@@ -58,32 +59,40 @@ class Result:
 
 
 def run(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
-    """Builders fill the kernel cache ahead of one process that times. A kernel that hangs costs only its own job."""
+    """All is built first, so that the card stays hot and the host idle. A kernel that hangs costs only its own job."""
     with _FORK.Pool() as builders:
-        builds = [builders.apply_async(_fill_cache, (job,)) for job in jobs]
-        timer = _SPAWN.Pool(1, _import_operators)
-        _compile_peers([job.workload for job in jobs if job.with_peers and job.workload.has_compiled_peer])
-        for job, build in zip(jobs, builds, strict=True):
-            build.get()
-            try:
-                yield job, timer.apply_async(_time, (job,)).get(_PATIENCE_SECONDS)
-            except multiprocessing.TimeoutError:
-                timer.terminate()
-                timer = _SPAWN.Pool(1, _import_operators)
-                yield job, Result(str(job), job.workload.flops, failures={OURS: "its process died or hung"})
-        timer.terminate()
+        kernels = dict.fromkeys(kernel for found in builders.map(_kernels_of, jobs) for kernel in found)
+        builders.starmap(_fill_cache, kernels, chunksize=1)
+    _compile_peers([job.workload for job in jobs if job.with_peers and job.workload.has_compiled_peer])
+    timer = _start_timer()
+    for job in jobs:
+        try:
+            yield job, timer.apply_async(_time, (job,)).get(_PATIENCE_SECONDS)
+        except multiprocessing.TimeoutError:
+            timer.terminate()
+            timer = _start_timer()
+            yield job, Result(str(job), job.workload.flops, failures={OURS: "its process died or hung"})
+    timer.terminate()
 
 
-def _import_operators() -> None:
-    importlib.import_module("tirlower.torch")
+def _start_timer() -> Pool:
+    return _SPAWN.Pool(1, importlib.import_module, ("tirlower.torch",))
 
 
-def _fill_cache(job: Job) -> None:
-    for variant in job.variants:
-        if variant.operator:
-            config = tirlower.schedules.config_for(_plans(job.workload.any_rows()), job.workload.rows_of_a)
-            variant = Variant(config=str(config), dynamic=True)
-        _build(job.workload.any_rows() if variant.dynamic else job.workload, variant)
+def _kernels_of(job: Job) -> list[tuple[Workload, Variant]]:
+    """For the operator, the kernel that it will ask for."""
+
+    def as_built(variant: Variant) -> Variant:
+        if not variant.operator:
+            return variant
+        config = tirlower.schedules.config_for(_plans(job.workload.any_rows()), job.workload.rows_of_a)
+        return Variant(config=str(config), dynamic=True)
+
+    return [(job.workload.any_rows() if each.dynamic else job.workload, each) for each in map(as_built, job.variants)]
+
+
+def _fill_cache(workload: Workload, variant: Variant) -> None:
+    _build(workload, variant)
 
 
 @functools.cache
