@@ -143,6 +143,17 @@ def test_skipped_tiles_stacked_boxes_and_a_store_cut_by_an_end_in_memory():
     assert all(operation in text for operation in ("copy_async", "tma_load", "tma_store"))
 
 
+def test_each_warpgroup_stores_its_columns_of_a_transposed_tile_of_bytes():
+    @tiles.kernel
+    def transposed(a, b, out):
+        tiles.grid(1)
+        out[:, :] = (a[:, :] @ b[:, :].T).T
+
+    a, b = whole_numbers(128, 16), whole_numbers(24, 16, seed=1)
+    run(transposed, a, b, out := np.zeros((24, 128), "int8"))
+    np.testing.assert_array_equal(out, b @ a.T)
+
+
 def test_weights_are_decoded_in_registers():
     @tiles.kernel
     def dequantised(packed, x, out):

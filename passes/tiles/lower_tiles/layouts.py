@@ -11,6 +11,7 @@ from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import PARTIAL
 from tirlower.ir.nodes import find, is_shared, pointee, rewrite, variables
 from tirlower.ir.ops import ChannelWait
+from tirlower.ir.rings import slots_of
 from tirlower.ir.scalars import assign
 from tirlower.ir.tile_ops import TileLoad, TileMma, is_tile_op, leaves, row_and_column
 from tirlower.passes.tiles.lower_tiles.registers import HeldTile
@@ -33,6 +34,14 @@ class Layouts:
         operands = {region.source for mma in mmas for region in (mma.a, mma.b)}
         in_channels = {pointee(tile).source for wait in ChannelWait.find(body) for tile in wait.tiles}
         allocations = [allocation for allocation in find(body, tirx.AllocBuffer) if allocation.buffer in used]
+        nests = nests_in(body)
+        ranks = {a.buffer: len(a.buffer.shape) - (slots_of(a) is not None) for a in allocations if is_shared(a.buffer)}
+        transposed = {
+            nest.store.buffer
+            for nest in nests
+            if len(nest.axes) == ranks.get(nest.store.buffer) == 2
+            and not row_and_column(nest)[0][0].same_as(nest.axes[0][0])
+        }
 
         shared = {
             allocation.buffer: SharedLayout.choose(
@@ -41,11 +50,12 @@ class Layouts:
                 allocation.buffer in {load.tile.source for load in TileLoad.find(steps)},
                 1 if allocation.buffer in in_channels else compute.teams,
                 compute.team,
+                compute.warpgroups if allocation.buffer in transposed else 1,
             )
             for allocation in allocations
             if is_shared(allocation.buffer)
         }
-        nests, inferred = nests_in(body), infer_layouts(body, compute.warpgroups)
+        inferred = infer_layouts(body, compute.warpgroups)
         strays = [access.source for nest in nests for access in misfits(nest, inferred, compute.warpgroups)]
         for tile in (*strays, *(each.buffer for each in local_tiles(body) if each.buffer not in inferred)):
             raise ScheduleError(f"No layout in registers serves every use of {tile.name}. InferLayouts mends that.")
@@ -55,13 +65,6 @@ class Layouts:
                 each.buffer, inferred[each.buffer], each.buffer not in partly_written, PARTIAL in each.annotations
             )
             for each in local_tiles(body)
-        }
-        transposed = {
-            nest.store.buffer
-            for nest in nests
-            if nest.store.buffer in shared
-            and len(nest.axes) == len(nest.store.buffer.shape) - shared[nest.store.buffer].has_slots == 2
-            and not row_and_column(nest)[0][0].same_as(nest.axes[0][0])
         }
         return Layouts(shared, local, operands, {mma.accumulator.source for mma in mmas}, transposed)
 

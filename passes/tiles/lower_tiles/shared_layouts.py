@@ -28,15 +28,16 @@ class SharedLayout:
 
     @staticmethod
     def choose(
-        allocation: tirx.AllocBuffer, is_operand: bool, by_tma: bool, copies: int, copy: ir.Expr
+        allocation: tirx.AllocBuffer, is_operand: bool, by_tma: bool, copies: int, copy: ir.Expr, shares: int
     ) -> "SharedLayout":
+        """Its columns come in so many `shares` of whole panels."""
         tile, slots = allocation.buffer, slots_of(allocation)
         shape, size = tuple(map(int, tile.shape))[slots is not None :], element_bytes(tile)
         span, alignment = 0, TMA_SHARED_ALIGNMENT if by_tma else TMA_ALIGNMENT
         if len(shape) == 2:
             # Panels of 32 bytes mean many thin TMA boxes, so only wgmma's operands put up with them.
             spans = SWIZZLE_SPANS if is_operand else SWIZZLE_SPANS[:-1]
-            span = next((span for span in spans if shape[1] * size % span == 0), 0)
+            span = next((span for span in spans if shape[1] * size % (span * shares) == 0), 0)
             span = span if shape[0] % SWIZZLE_ROWS == 0 else 0
             alignment = span * SWIZZLE_ROWS or TMA_SHARED_ALIGNMENT
         stride = -(-prod(shape) * size // alignment) * alignment // size

@@ -151,7 +151,7 @@ def lower_store(
 ) -> tirx.Stmt:
     """Each warpgroup stores the part that it wrote, so that it need not wait for the others."""
     rows, columns, name = layout.shape[0], int(store.tile.region[-1].extent), store.tile.source.name
-    if by_columns:  # a warpgroup has a multiple of 64, which is whole panels
+    if by_columns:  # a warpgroup has whole panels
         share = columns // threads.warpgroups
         part = _Boxes(store.tile, store.tensor, layout, 0, rows, threads.warpgroup * share, share)
     elif rows % (threads.warpgroups * SWIZZLE_ROWS) == 0:
