@@ -108,6 +108,7 @@ def _may_overwrite(group: Group, result: Stage, target: tirx.Buffer) -> bool:
         return True
     # The old tile is loaded whole before the new one is stored, unless threads store it straight from registers.
     is_staged = dtype_of(target) in OUTPUT_TYPES and result.indices[-1].same_as(group.root.column)
+    is_staged &= not (group.root.decoding and group.root.decoding.of_b)  # its transposed tiles stage no input
     is_as_stored = all(a.same_as(b) for _, load in reads for a, b in zip(load.indices, result.indices, strict=True))
     return (is_staged and is_as_stored) or all(reader is result for reader, _ in reads)
 

@@ -30,6 +30,7 @@ CONFIGS = (
     "tile=64x32x16 split_k=2",
     *["tile_m=64 split_k=1"] * 2,
 )
+THEMES = ("packed", "packed", "two_layers", "heads", "neighbours", "scaled_gate")
 
 
 class Function:
@@ -52,8 +53,10 @@ class Function:
         self.params, self.temporaries, self.blocks = {}, {}, []
         self.whole = []  # the elements, at [vi, vj], of the tensors that have the output's shape
         self.rows = []
-        self.product(self.operand("vi", "M"), "K")
-        for _ in range(rng.choice([0, 0, 1, 1, 2])):
+        # From a generator of its own, so that the other seeds keep their functions.
+        self.theme = random.Random(f"theme {seed}").choice([*THEMES, *[None] * 7])
+        getattr(self, self.theme or "first_product")()
+        for _ in range(rng.choice([0, 0, 1, 1, 2][: 3 if self.theme else 5])):
             rng.choices(
                 [self.stage, self.chain, self.reduction, self.second_product, self.gate, self.rotation],
                 [4, 1, 2, 1, 1.5, 1.5 * (self.sizes["N"] == 32)],
@@ -167,13 +170,83 @@ class Function:
         self.blocks.append(("MN", depth, [("+", total, term, not accumulates)]))
         self.whole.append(total)
 
+    def first_product(self):
+        self.product(self.operand("vi", "M"), "K")
+
+    def packed(self):
+        """Weights of 2, 4 or 8 bits, in either layout, with a zero point, a scale or a table."""
+        rng, dtype = self.rng, self.rng.choice(["float16", "bfloat16"])
+        self.sizes["K"], self.operand_type = rng.choice([64, 64, 96, 160]), dtype
+        tile = rng.choice(["tile_k=64", "tile_k=64", "tile_k=64 warpgroups=2", "tile_k=128"])
+        self.symbolic = [name for name in self.symbolic if name != "N"]
+        self.config = f"{tile} {rng.choice(['split_k=1', 'split_k=1', 'split_k=2', 'stream_k'])}"
+        choice = [(self.load(("vi // 64", 2), values=(0, 2), dtype="int32", batched=False), 3)] * (rng.random() < 0.15)
+        self.config = f"{tile} split_k=1" if choice else self.config
+
+        def weights(run, **options):
+            axes = [("vj", "N"), (f"vk // {run}", -(-self.sizes["K"] // run))]
+            return self.load(*choice, *axes[:: rng.choice([1, 1, -1])], **options)
+
+        word, bits = rng.choice([("int32", 4), ("int32", 4), ("int16", 4), ("int8", 4), ("int8", 2), ("int8", 8)])
+        width = int(word[3:])
+        words = weights(width // bits, dtype=word, values=(-(2 ** (width - 1)), 2 ** (width - 1) - 1))
+        level = f"(T.Cast('int32', {words}) >> T.Cast('int32', vk % {width // bits} * {bits}) & 3)"
+        zero = rng.choice(["1", f"(T.Cast('int32', {weights(32, dtype='int8')}) & 1)"])
+        level = rng.choice([*[f"T.Cast('{dtype}', {level} - {zero})"] * 3, self.load((level, 4), dtype=dtype)])
+        scale = weights(rng.choice([32, 64, 128]), dtype=dtype, values=(-1, 2))
+        b = rng.choice([wide(level), wide(f"{level} * {scale}"), f"({wide(level)} * {wide(scale)})"])
+        total = self.element(self.temporaries, [("vi", "M"), ("vj", "N")], F32)
+        x = self.load(*[("vi", "M"), ("vk", "K")][:: rng.choice([1, 1, 1, -1])], values=(-1, 1), dtype=dtype)
+        self.blocks.append(("MN", "K", [("+", total, f"{wide(x)} * {b}", True)]))
+        self.whole.append(total)
+
+    def two_layers(self):
+        """The second is all that the first is needed for."""
+        self.operand_type = self.rng.choice(["float16", "bfloat16"])
+        self.config = self.rng.choice(["tile_m=64 split_k=1", "tile=64x48x16 split_k=1", "tile_m=128 split_k=1"])
+        self.first_product()
+        self.rng.choice([self.gate, self.reduction, self.chain, self.swap_neighbours, lambda: None])()
+        self.stage("bfloat16")
+        self.product(self.whole[-1].replace("vj", "vk"), "N")
+        self.whole, self.rows = self.whole[-1:], []
+
+    def heads(self):
+        """A reduction of each head, and an output with an axis for them."""
+        rng, self.config = self.rng, "tile_m=64 split_k=1"
+        self.sizes |= {"H": rng.choice([2, 3, 5]), "D": rng.choice([8, 16])}
+        self.sizes |= {"N": self.sizes["H"] * self.sizes["D"], "W": 2 * self.sizes["H"] * self.sizes["D"]}
+        self.symbolic = [name for name in self.symbolic if name != "N"]
+        rng.choice([self.first_product, self.first_product, self.gate])()
+        head = self.element(self.params if rng.random() < 0.3 else self.temporaries, [("vi", "M"), ("vj", "H")], F32)
+        term = clamped(wide(self.whole[-1].replace("vj", "(vj * D + vk)")))
+        self.blocks.append(("MH", "D", [(rng.choice(["+", "max", "min"]), head, term, True)]))
+        self.define(f"{wide(self.whole[-1])} - {clamped(head.replace('vj', 'vj // D'))}")
+        if rng.random() < 0.6:
+            target = self.load(("vi", "M"), ("vj", "H"), ("vl", "D"), batched=True)
+            own, other = (self.whole[-1].replace("vj", f"vj * D + {at}") for at in ("vl", "(vl + D // 2) % D"))
+            value = rng.choice([own, f"{own} + {other}", f"{own} + {wide(self.load(('vl', 'D')))}"])
+            self.blocks.append(("MHD", None, [self.store(target, value)]))
+
+    def neighbours(self):
+        self.first_product()
+        self.swap_neighbours()
+
+    def swap_neighbours(self):
+        x, table = self.whole[-1], self.load(("vi", "M"), ("vj % 8 // 2", 4))
+        right, left = (wide(x.replace("vj", column)) for column in ("vj + 1", "vj - 1"))
+        self.define(f"{wide(x)} + T.if_then_else(vj % 2 == 0, -{right}, {left}) * {wide(table)}")
+
+    def scaled_gate(self):
+        self.operand_type, self.config = self.rng.choice(["float8_e4m3fn", "bfloat16"]), "tile_m=64 split_k=1"
+        self.gate(has_scales=True)
+
     def second_product(self):
         if self.rng.random() < 0.5:
             return self.product(self.operand("vi", "M"), "K")
         self.stage("bfloat16")
         return self.product(self.whole[-1].replace("vj", "vk"), "N")
 
-    def gate(self):
+    def gate(self, has_scales=False):
         """Two columns of a product that is twice as wide, or two products of one A."""
         a, kind = self.operand("vi", "M"), self.rng.choice(["halves", "interleaved", "two"])
         if kind == "two" or "N" in self.symbolic:
@@ -182,7 +255,10 @@ class Function:
             gate, value = self.whole.pop(), self.whole.pop()
         else:
             total = self.element(self.temporaries, [("vi", "M"), ("vj", "W")], F32)
-            self.blocks.append(("MW", "K", [("+", total, f"{wide(a)} * {wide(self.operand('vj', 'W'))}", True)]))
+            factors = [a, self.operand("vj", "W")]
+            for side in [("vi", "M"), self.rng.choice([("vj", "W"), ("vj // 128", 1)])] if has_scales else ():
+                factors.append(self.load(side, ("vk // 32", 2), values=(-1, 2), dtype=F32))
+            self.blocks.append(("MW", "K", [("+", total, " * ".join(map(wide, factors)), True)]))
             columns = ("vj", "vj + N") if kind == "halves" else ("2 * vj", "2 * vj + 1")
             bias = self.load(("vj", "W"))
             gate, value = (f"({total} + {wide(bias)})".replace("vj", column) for column in columns)
@@ -272,7 +348,7 @@ class Function:
         return head + "".join(f"    {line}\n" for line in body)
 
     def axes(self, spatial, depth):
-        named = [("b", "L")] * len(self.lead) + list(zip("ij", spatial)) + [("k", depth)] * bool(depth)
+        named = [("b", "L")] * len(self.lead) + list(zip("ijl", spatial)) + [("k", depth)] * bool(depth)
         return dict(named)
 
     def func(self):

@@ -114,6 +114,44 @@ class Program:
         target = target or rng.choice(self.sums)
         lines.append(f"mma i, j, l in {self.shape}, {WIDTH}: {target}[i, j] += f32({left}[i, l]) * f32({right})")
 
+    def typed_tile(self, dtype, rows, columns, counters, lines):
+        """A box of a tensor of its own."""
+        tensor, tile = self.fresh("G"), self.fresh("g")
+        self.tensors.append(f"{tensor} = {dtype}({3 * rows}, {3 * columns})")
+        self.tiles.append(f"{tile} = shared.{dtype}({rows}, {columns})")
+        source = f"{tensor}[y * {rows} + i, {self.index(counters)} * {columns} + j]"
+        lines.append(f"copy i, j in {rows}, {columns}: {tile}[i, j] = {source}")
+        return tile
+
+    def decoded_product(self, counters, loaded, lines):
+        """Its left operand is a field of a word, less a zero point, times a scale, and maybe masked."""
+        rng = self.rng
+        dtype, columns, word, shift = rng.choice(
+            [
+                ("uint16", 16, "j", rng.choice(["0", "1", "14"])),
+                ("uint32", 4, "j // 8", "j % 8 * 4"),
+                ("uint32", 4, "j % 8 // 2", "j // 8 + j % 2 * 16"),
+                ("uint8", 16, "j // 4", "j % 4 * 2"),
+            ]
+        )
+        words = self.typed_tile(dtype, self.rows, columns, counters, lines)
+        zero = rng.choice(["1", f"(T.Cast('int32', {words}[i, 1]) & 1)"])
+        scale = rng.choice(["T.float32(-1)", f"f32({self.load('a', counters, loaded, lines)}[i, {rng.choice('0j')}])"])
+        value = f"f16(f32((T.Cast('int32', {words}[i, {word}]) >> {shift} & 3) - {zero}) * {scale})"
+        masked = f"T.Select(j < I[x] * 5 + 2, {value}, T.float16(0))"
+        lines.append(self.each(f"p[i, j] = {rng.choice([value, value, masked])}"))
+        self.product(counters, loaded, lines, left="p")
+
+    def byte_product(self, counters, lines, target):
+        types = self.rng.choices(self.rng.choice([["int8", "uint8"], ["float8_e4m3fn", "float8_e5m2"]]), k=2)
+        a, b = (self.typed_tile(t, rows, 32, counters, lines) for t, rows in zip(types, (self.rows, WIDTH)))
+        sums, total = "int32" if "int" in types[0] else "float32", self.fresh("total")
+        self.tiles.append(f"{total} = local.{sums}({self.shape})")
+        term = f"T.Cast('{sums}', {a}[i, l]) * T.Cast('{sums}', {b}[j, l])"
+        lines.append(self.each(f"{total}[i, j] = T.{sums}(0)"))
+        lines.append(f"mma i, j, l in {self.shape}, 32: {total}[i, j] += {term}")
+        lines.append(self.each(f"{target}[i, j] = {target}[i, j] + {clamp(f'f32({total}[i, j])', 300)}"))
+
     def store(self, counters, value):
         rng, output, dtype = self.rng, self.fresh("O"), self.rng.choice(["float16", "float16", "float32"])
         self.tensors.append(f"{output} = {dtype}({f'{MOST_TRIPS}, ' * len(counters)}{3 * self.rows}, {3 * WIDTH})")
@@ -163,9 +201,16 @@ class Program:
             self.each(f"{one}[i, j] = T.float32(0)"),
             self.each(f"{operand}[i, j] = f16({clamp(f'{one}[i, j]')})"),
         )
-        match rng.choice(["product"] * 5 + ["chain", "chain", "promote", "promote", "store", "store", *range(13)]):
+        kinds = ["product"] * 5 + ["decode", "bytes", "partner"]
+        match rng.choice([*kinds, "chain", "chain", "promote", "promote", "store", "store", *range(13)]):
             case "product":
                 self.product(counters, loaded, lines)
+            case "decode":
+                self.decoded_product(counters, loaded, lines)
+            case "bytes":
+                self.byte_product(counters, lines, one)
+            case "partner":
+                lines += self.store(counters, f"{one}[i, j] - {other}[i, j ^ {rng.choice([1, 1, 8, 9, 2])}]")
             case "chain":
                 lines.append(clear)
                 self.product(counters, loaded, lines, target=one)
