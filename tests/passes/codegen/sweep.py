@@ -193,14 +193,6 @@ def cases(dtype):
     return [*_common_cases(dtype), *own]
 
 
-def sample(dtype):
-    """Each case as a scalar and at two more widths. These rotate, so every width meets every operation and type."""
-    turn = 2 * TYPES.index(dtype)
-    return [(case, 1) for case in cases(dtype)] + [
-        (case, WIDTHS[1:][(turn + at + step) % 15]) for at, case in enumerate(cases(dtype)) for step in (0, 1)
-    ]
-
-
 def compositions(dtype, count, seed=0):
     """Random expressions of the exact cases, for what goes wrong only when one operation meets another."""
     rng = random.Random(f"{dtype} {seed}")

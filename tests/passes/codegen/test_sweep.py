@@ -1,17 +1,19 @@
+import itertools
+
 import numpy as np
 import pytest
 import tvm
 from tvm import tirx
 
 import tirlower
-from tests.passes.codegen.sweep import TYPES, Case, Sweep, cases, compositions, sample, scalar_arguments
+from tests.passes.codegen.sweep import TYPES, WIDTHS, Case, Sweep, cases, compositions, scalar_arguments
 from tirlower.passes.codegen.on_cpu import compile_for_cpu
 
 
 @pytest.mark.filterwarnings("ignore:ptxas")  # unoptimised code spills
 @pytest.mark.parametrize("dtype", TYPES)
-def test_every_operation_compiles_and_is_right_in_the_simulator(dtype):
-    sweep = Sweep(dtype, [*sample(dtype), *compositions(dtype, 20)])
+def test_every_operation_compiles_at_every_width_and_is_right_in_the_simulator(dtype):
+    sweep = Sweep(dtype, [*itertools.product(cases(dtype), WIDTHS), *compositions(dtype, 20)])
     kernel = tirlower.build(sweep.function(), nvrtc_options=["--Ofast-compile=max"])
     kernel.simulate(*(arrays := sweep.arrays()))
     assert not sweep.mistakes(arrays)
