@@ -243,7 +243,7 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
     usual_rows = _USUAL_GROUP_ROWS if groups else _USUAL_SIDE
     return Problem(
         m=size(product.m, usual_rows if expected_m is None else expected_m),
-        n=size(product.n, _USUAL_SIDE) * (1 + len(product.sections)),
+        n=size(product.n, _USUAL_SIDE) * product.sums_in_a_tile,
         k=size(product.k, _USUAL_SIDE),
         batches=groups or size(product.batches, _USUAL_BATCHES),
         operand_bytes=itemsize(product.operand_type),
@@ -267,7 +267,7 @@ def _problem(product: Product, expected_m: int | None, groups: int | None) -> Pr
         row_alignment=product.routing.row_alignment if product.routing else 0,
         threaded=is_threaded(product, product.a) or is_threaded(product, product.b),
         exact_sums="int" in dtype_of(axes.total),
-        sections=1 + len(product.sections),
+        sections=product.sums_in_a_tile,
         column_period=math.lcm(*(partner.period for partner in product.partners)),
         column_run=math.gcd(*(partner.run for partner in product.partners)),
         whole_rows=product.reduces_rows,

@@ -54,12 +54,39 @@ class Routing:
 
 
 @dataclass(frozen=True, eq=False)
+class Decoding:
+    """An operand that is computed in registers. In its place, the product names the load that brings most of it."""
+
+    of_b: bool
+    value: ir.Expr  # in the other operand's type
+    scale: ir.Expr | None  # a float32 factor of each term, which runs of `scale_depth` terms share
+    is_term: ir.Expr  # whether `depth` is below K
+
+    @property
+    def loads(self) -> list[ir.TensorLoad]:
+        return distinct(find([self.value, self.scale], ir.TensorLoad))
+
+    def substituted(self, new: Mapping[tirx.Var, Any]) -> "Decoding":
+        return self.changed(lambda value: substitute(value, new))
+
+    def changed(self, change: Callable[[ir.Expr], ir.Expr]) -> "Decoding":
+        scale = None if self.scale is None else change(self.scale)
+        return Decoding(self.of_b, change(self.value), scale, change(self.is_term))
+
+
+@dataclass(frozen=True, eq=False)
 class Section:
     """One more sum with the same A, such as a gate's value. A tile holds the same columns of each."""
 
     total: tirx.Var
     b: ir.TensorLoad
     b_scale: ir.TensorLoad | None = None
+    decoding: Decoding | None = None
+
+    def substituted(self, new: Mapping[tirx.Var, Any]) -> "Section":
+        return Section(
+            self.total, *substitute([self.b, self.b_scale], new), self.decoding and self.decoding.substituted(new)
+        )
 
 
 @dataclass(frozen=True)
@@ -83,24 +110,6 @@ class RowReduction:
     value: ir.Expr
     combine: Any  # tirx.Add, Max or Min
     start: ir.Expr
-
-
-@dataclass(frozen=True, eq=False)
-class Decoding:
-    """An operand that is computed in registers. In its place, the product names the load that brings most of it."""
-
-    of_b: bool
-    value: ir.Expr  # in the other operand's type
-    scale: ir.Expr | None  # a float32 factor of each term, which runs of `scale_depth` terms share
-    is_term: ir.Expr  # whether `depth` is below K
-
-    @property
-    def loads(self) -> list[ir.TensorLoad]:
-        return distinct(find([self.value, self.scale], ir.TensorLoad))
-
-    def changed(self, change: Callable[[ir.Expr], ir.Expr]) -> "Decoding":
-        scale = None if self.scale is None else change(self.scale)
-        return Decoding(self.of_b, change(self.value), scale, change(self.is_term))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +141,7 @@ class Product:
         """What is computed, and nothing about how."""
         routing = [value for _, value in self.routing.scalars] if self.routing else []
         steps = [*self.operands, *(self.block_scales or ()), *routing, *(step.value for step in self.values)]
-        steps += [self.decoding.value, self.decoding.scale] if self.decoding else []
+        steps += [part for each in self.decodings for part in (each.value, each.scale)]
         steps += [self.inner] if self.inner else []
         steps += [part for output in self.outputs for part in (output.buffer[tuple(output.indices)], output.value)]
         return "; ".join(str(step).splitlines()[-1] for step in steps)
@@ -152,9 +161,17 @@ class Product:
         return dtype_of(self.decoding.value if self.decoding else self.b)
 
     @property
-    def packed(self) -> ir.TensorLoad | None:
-        """The load that stands for a decoded operand."""
-        return None if self.decoding is None else self.b if self.decoding.of_b else self.a
+    def decodings(self) -> list[Decoding]:
+        return [each.decoding for each in (self, *self.sections) if each.decoding]
+
+    @property
+    def sums_in_a_tile(self) -> int:
+        """How many share `tile_n`. Decoded ones lie along the accumulator's rows, and each has all of it."""
+        return 1 if self.decoding else 1 + len(self.sections)
+
+    def is_packed(self, load: ir.TensorLoad) -> bool:
+        """Whether it stands for a decoded operand."""
+        return self.decoding is not None and any(same(load, operand) for operand in self.operands)
 
     @property
     def decoded_axes(self) -> tuple[tirx.Var, tirx.Var]:
@@ -165,8 +182,8 @@ class Product:
     def decoded_windows(self, side: int, depth: int) -> list[Window]:
         """The boxes that TMA brings for a tile of the decoded operand."""
         spans = {self.decoded_axes[0]: side, self.axes.depth: depth}
-        loads = self.decoding.loads if self.decoding else []
-        movable = [load for load in loads if same(load, self.packed) or tma_condition(load.source) == []]
+        loads = distinct(load for decoding in self.decodings for load in decoding.loads)
+        movable = [load for load in loads if self.is_packed(load) or tma_condition(load.source) == []]
         return [window for load in movable if (window := Window.of(load, spans))]
 
     @property
@@ -189,9 +206,9 @@ class Product:
             outputs=[substitute(output, new) for output in self.outputs],
             block_scales=self.block_scales and tuple(substitute(list(self.block_scales), new)),
             values=values,
-            sections=[Section(each.total, *substitute([each.b, each.b_scale], new)) for each in self.sections],
+            sections=[section.substituted(new) for section in self.sections],
             inner=self.inner and self.inner.substituted(new),
-            decoding=self.decoding and self.decoding.changed(lambda value: substitute(value, new)),
+            decoding=self.decoding and self.decoding.substituted(new),
         )
 
     def is_transposed(self, operand: ir.TensorLoad) -> bool:
@@ -227,7 +244,7 @@ class Product:
         written = {output.buffer for output in self.outputs}
         return [
             load
-            for load in (self.epilogue_loads() if self.partners or self.sections or self.reduces_rows else [])
+            for load in (self.epilogue_loads() if self.partners or self.sums_in_a_tile > 1 or self.reduces_rows else [])
             if not self.is_staged(load.source, load.indices)
             and load.source not in written
             and dtype_of(load) in OUTPUT_TYPES

@@ -35,7 +35,7 @@ class TiledKernel:
         self._i, self._j, self._k = map(index_var, "ijk")
         batch, m_tile, n_tile, self._k_tile = map(index_var, ("batch", "m_tile", "n_tile", "k_tile"))
         batched = constant(product.batches) != 1
-        axes, routing, count = product.axes, product.routing, 1 + len(product.sections)
+        axes, routing, count = product.axes, product.routing, product.sums_in_a_tile
         tile_n = choice.tile_n // count
 
         scalars = {var: index_var(var.name) for var, _ in routing.scalars} if routing else {}
@@ -47,7 +47,7 @@ class TiledKernel:
             axes.depth: self._k_tile * choice.tile_k,
         }
         self._corner = corner
-        self._accs = [self._accumulator("acc", choice.mma_columns // count) for _ in range(count)]
+        self._accs = [self._accumulator("acc", choice.mma_columns // count) for _ in product.operands[1:]]
         epilogue = Epilogue(product, choice, self._writer, self._accs, corner)
         body = sequence(
             [*epilogue.before_product(), *map(self._clear, self._accs), self._main_loop(), epilogue.stores()]
@@ -91,8 +91,8 @@ class TiledKernel:
             return None
         trips, writer, corner = tirx.ceildiv(product.k, choice.tile_k), self._writer, self._corner
         if product.decoding:
-            trip = DecodingTrip(product, choice, writer, self._accs[0], corner)
-            return writer.pipelined(self._k_tile, trips, choice.stages, trip.steps)
+            steps = DecodingTrip(product, choice, writer, self._accs, corner).steps()
+            return writer.pipelined(self._k_tile, trips, choice.stages, steps)
         if product.inner:
             steps = chained_trip(product, choice, writer, self._accs, corner)
             return writer.pipelined(self._k_tile, trips, CHAINED_SLOTS, steps)

@@ -10,7 +10,7 @@ import dataclasses
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import ir, tirx
@@ -20,6 +20,7 @@ from tirlower import hardware
 from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, rewrite, substitute, variables
 from tirlower.schedules.gemm.spec import Partner, as_expr, same
 from tirlower.schedules.matching.matmul import Matmul
+from tirlower.schedules.matching.packed import packed_load
 from tirlower.schedules.matching.stages import Stage, new_stage
 from tirlower.schedules.planner.problem import SCALE_BLOCK
 
@@ -49,15 +50,11 @@ class _Read(NamedTuple):
 
 
 def with_columns_apart(stages: list[Stage], results: Collection[tirx.Buffer]) -> list[Stage]:
-    for product in [stage for stage in stages if _is_divisible(stage) and stage.buffer not in results]:
-        stages = _sliced(stages, product)
-    for product in [stage for stage in stages if _is_divisible(stage)]:
+    for product in [stage for stage in stages if isinstance(stage, Matmul) and stage.may_have_sections]:
+        stages = stages if product.buffer in results else _sliced(stages, product)
+    for product in [stage for stage in stages if isinstance(stage, Matmul) and stage.may_combine_columns]:
         stages = _paired(stages, product)
     return stages
-
-
-def _is_divisible(stage: Stage) -> TypeGuard[Matmul]:
-    return isinstance(stage, Matmul) and stage.may_combine_columns
 
 
 def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
@@ -92,7 +89,10 @@ def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
 def _part_of(product: Matmul, part: range) -> Matmul | None:
     """None if tiles of that part of B could not be loaded as they lie."""
     b, column = product.b, product.column
-    if b.indices[-1].same_as(column):
+    moved = {column: column * part.step + part.start}
+    if decoding := product.decoding and product.decoding.substituted(moved):
+        is_loadable = packed_load(decoding.value, column, product.depth) is not None
+    elif b.indices[-1].same_as(column):
         is_loadable = part.step == 1 and part.start * element_bytes(b) % hardware.TMA_ALIGNMENT == 0
     else:
         rows = constant(b.source.shape[-2])
@@ -100,12 +100,11 @@ def _part_of(product: Matmul, part: range) -> Matmul | None:
         is_loadable = part.step == 1 or bool(has_view)
     if not is_loadable:
         return None
-    moved = {column: column * part.step + part.start}
     buffer = new_stage(product.name, product.extents | {column: as_expr(len(part))}, product.element).buffer
     value, b, scales = substitute([product.value, b, list(product.block_scales or ())], moved)
     crosses_blocks = len(scales) > 0 and (part.step > 1 or part.start % SCALE_BLOCK > 0)
     scaling = {"block_scales": tuple(scales) or None, "column_scales": product.column_scales or crosses_blocks}
-    return dataclasses.replace(product, buffer=buffer, value=value, b=b, **scaling)
+    return dataclasses.replace(product, buffer=buffer, value=value, b=b, decoding=decoding, **scaling)
 
 
 def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:

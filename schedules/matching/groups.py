@@ -54,9 +54,9 @@ def grouped(stages: list[Stage], reasons: Mapping[tirx.Buffer, str], combines_co
         root = next((s for s in waiting if needs[s] <= done and not isinstance(s, Matmul)), waiting[0])
         members = {root.buffer: root}
         may_combine = combines_columns and isinstance(root, Matmul) and root.may_combine_columns
-        if isinstance(root, Matmul) and may_combine:
+        if isinstance(root, Matmul) and combines_columns and root.may_have_sections:
             ready = [stage for stage in waiting if isinstance(stage, Matmul) and needs[stage] <= done]
-            members |= _sibling(root, [stage for stage in ready if stage.may_combine_columns], waiting)
+            members |= _sibling(root, [stage for stage in ready if stage.may_have_sections], waiting)
         done |= members.keys()
         for stage in waiting if root.reduction is None or isinstance(root, Matmul) else ():
             if stage.buffer not in done and needs[stage] <= done and (member := _joined(stage, members, may_combine)):
@@ -93,8 +93,14 @@ def _sibling(root: Matmul, ready: list[Matmul], waiting: list[Stage]) -> Mapping
         is_alike &= dtype_of(b) == dtype_of(root.b) and other.group_rows == root.group_rows
         is_alike &= (root.column in variables(b.indices[-1])) == (root.column in variables(root.b.indices[-1]))
         is_alike &= same(list(scales)[:1], list(root.block_scales or ())[:1])
+        decoding = other.decoding and other.decoding.substituted(names)
+        is_alike &= len({each and each.scale is None for each in (decoding, root.decoding)}) == 1
+        is_alike &= not (decoding and same(b, root.b))
         scaling = {"block_scales": tuple(scales) or None, "column_scales": other.column_scales}
-        pair = {root.buffer: root, other.buffer: replace(root, buffer=other.buffer, value=value, b=b, **scaling)}
+        pair = {
+            root.buffer: root,
+            other.buffer: replace(root, buffer=other.buffer, value=value, b=b, decoding=decoding, **scaling),
+        }
         if is_alike and any(pair.keys() <= variables(stage.value) and in_axes(stage, pair) for stage in waiting):
             return pair
     return {}

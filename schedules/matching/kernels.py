@@ -15,6 +15,7 @@ from tirlower.schedules.gemm.nests import each_element, loop, point_region
 from tirlower.schedules.gemm.spec import (
     HEAD,
     Axes,
+    Decoding,
     Product,
     Routing,
     RowReduction,
@@ -87,11 +88,17 @@ def _product(
         placed = substitute(value, {**places, **coordinates})
         return structural_mutate(placed, [(ir.TensorLoad, functools.partial(for_a_tile, is_b))])
 
+    def decoded(of: Matmul) -> Decoding | None:
+        return of.decoding and of.decoding.changed(functools.partial(operand, is_b=of.decoding.of_b))
+
+    def section(of: Matmul) -> Section:
+        return Section(totals[of.buffer], operand(of.b), of.block_scales and operand(of.block_scales[1]), decoded(of))
+
     (matmul, *siblings), paired = group.products, [stage for stage in group.stages if isinstance(stage, Paired)]
     totals = {stage.buffer: tirx.Var("total", dtype_of(axes.total)) for stage in (*siblings, *paired)}
     values, outputs = _steps(group, places, {matmul.buffer: axes.total, **totals})
     sizes = [matmul.all_extents[var] for var in (matmul.row, matmul.column, matmul.depth)]
-    scales, decoding = matmul.block_scales, matmul.decoding
+    scales = matmul.block_scales
     product = Product(
         [],
         axes,
@@ -102,15 +109,12 @@ def _product(
         outputs=outputs,
         block_scales=scales and (operand(scales[0], is_b=False), operand(scales[1])),
         values=values,
-        sections=[
-            Section(totals[each.buffer], operand(each.b), each.block_scales and operand(each.block_scales[1]))
-            for each in siblings
-        ],
+        sections=list(map(section, siblings)),
         partners={stage.partner: totals[stage.buffer] for stage in paired},
         scale_depth=matmul.scale_depth,
         column_scales=any(each.column_scales for each in group.products),
         reduced_span=next((stage.span for stage in group.stages if isinstance(stage, OverHead)), 0),
-        decoding=decoding and decoding.changed(functools.partial(operand, is_b=decoding.of_b)),
+        decoding=decoded(matmul),
     )
     return product.substituted({**places, **coordinates})
 

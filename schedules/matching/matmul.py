@@ -62,6 +62,10 @@ class Matmul(Stage):
         """Decoded weights lie along the accumulator's rows, where a thread holds few of them."""
         return self.decoding is None
 
+    @property
+    def may_have_sections(self) -> bool:
+        return self.decoding is None or self.decoding.of_b
+
 
 @dataclass
 class Matcher:

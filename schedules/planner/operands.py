@@ -33,8 +33,8 @@ class Decoded:
     swap: bool  # they are B
     packed_bytes: tuple[int, ...]  # what a stage holds for 64 rows at each of DECODED_DEPTHS, or 0 if none can
     promote: bool  # scales multiply the sums of its parts
+    sections: int = 1  # such weights, each with sums of its own for the whole tile
 
-    may_split: ClassVar[bool] = True
     # Measured, neither gains anything, and a box of scales has too few rows to share out.
     by_default: ClassVar[dict[str, Any]] = {"cluster_m": 1, "cluster_n": 1, "ping_pong": False}
 
@@ -49,7 +49,12 @@ class Decoded:
 
     def held_columns(self, choice: Any) -> int:
         """Its registers, as columns of an accumulator."""
-        return int(min(choice.tile_k // 2, decoded_part(self.promote)))
+        other_sums = (self.sections - 1) * (1 + self.promote) * choice.mma_columns
+        return int(min(choice.tile_k * self.sections // 2, decoded_part(self.promote)) + other_sums)
+
+    def objection(self, choice: Any) -> str | None:
+        is_split = self.sections > 1 and choice.batched_parts > 1
+        return "two sums that an epilogue combines can be split only with stream_k" if is_split else None
 
     def stage_bytes(self, choice: Any) -> int:
         packed = self.packed_bytes[DECODED_DEPTHS.index(choice.tile_k)] * choice.mma_rows // MMA_ROWS
@@ -63,7 +68,7 @@ class Decoded:
         multiplying = _mma_cycles(choice, choice.mma_columns, choice.tile_k)
         p = np.where(choice.warpgroups > 1, _OVERLAP, _OVERLAP_ALONE)
         exposed = np.where(choice.warpgroups > 1, np.minimum(decoding / multiplying, 1) ** 2, 1) * _TRIP_CYCLES
-        return ((decoding**p + multiplying**p) ** (1 / p) + exposed) * _ring_pace(choice)
+        return (self.sections * (decoding**p + multiplying**p) ** (1 / p) + exposed) * _ring_pace(choice)
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,14 @@ class Chained:
 
     swap: ClassVar[bool] = False
     promote: ClassVar[bool] = False
-    may_split: ClassVar[bool] = False
     by_default: ClassVar[dict[str, Any]] = {}
 
     def held_columns(self, choice: Any) -> int:
         return int(choice.tile_k * self.tiles + choice.tile_k // 2)
+
+    def objection(self, choice: Any) -> str | None:
+        is_plain = choice.split_k == 1 and not (choice.stream_k or choice.defer_stores or choice.ping_pong)
+        return None if is_plain else "two products in one kernel rule out split_k, stream_k, defer_stores and ping_pong"
 
     def stage_bytes(self, choice: Any) -> int:
         return int((choice.tile_m + self.sections * choice.tile_k) * INNER_DEPTH * OPERAND_BYTES + _SLACK_BYTES)

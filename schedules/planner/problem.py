@@ -247,12 +247,10 @@ def _operand_objection(problem: Problem, choice: Choice) -> str | None:
         return f"for the operand that is computed in registers, tile_k must be one of {list(operand.depths)}"
     if choice.promote != operand.promote or choice.promote_columns * problem.sections != choice.mma_columns:
         return "with an operand that is computed in registers, promote and promote_columns cannot be chosen"
-    if not operand.may_split and (choice.split_k > 1 or choice.stream_k or choice.defer_stores or choice.ping_pong):
-        return "two products in one kernel rule out split_k, stream_k, defer_stores and ping_pong"
     held = operand.held_columns(choice) * choice.mma_rows // (choice.warpgroups * hardware.WARPGROUP_THREADS)
     if accumulator_registers(choice) + held > _tile_registers(choice.warpgroups):
         return "the accumulator leaves no registers for the operand that is computed there; use a smaller tile"
-    return None
+    return operand.objection(choice)
 
 
 def _tile_objection(problem: Problem, choice: Choice) -> str | None:

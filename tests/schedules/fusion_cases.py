@@ -164,6 +164,23 @@ def four_bits(it):
     return [it.map(72, lambda i, j: t[i, j] + f(residual[i, j]))]
 
 
+def gate_of_four_bits(it):
+    words, scales = it.tensor(144, K // 8, dtype="int32"), it.tensor(2, 144)
+    t = decoded(it, K, lambda j, k: ((words[j, k // 8] >> k % 8 * 4 & 15) - 8).astype(BF16) * scales[k // 128, j], 144)
+    return [it.map(72, lambda i, j: gated(t[i, j], t[i, j + 72]))]
+
+
+def gate_of_two_scaled_weights(it):
+    x = it.tensor(it.m, K)
+
+    def projection():
+        w, ws = it.tensor(72, K, dtype="int8"), it.tensor(72, K // 64, dtype=F32)
+        return it.sum(72, K, lambda i, j, k: f(x[i, k]) * f(w[j, k]) * ws[j, k // 64])
+
+    gate, up = projection(), projection()
+    return [it.map(72, lambda i, j: gated(gate[i, j] * 0.01, up[i, j] * 0.01))]
+
+
 def four_bits_with_zero_points(it):
     words, zeros = it.tensor(K // 8, 96, dtype="int32"), it.tensor(K // 32, 12, dtype="int32")
     scales = it.tensor(K // 32, 96)
@@ -283,7 +300,7 @@ FUSED += [int8_with_scales, mixed_fp8, norm_and_rotary_for_each_head, four_bits,
 MORE_FUSED = [rotary_interleaved, rotary_of_96, flat_norm_and_rotary, gate_quantised_in_blocks, gate_with_block_scales]
 MORE_FUSED += [gate_across_block_scales, four_bits_with_zero_points, levels_from_a_table, packed_weights_on_the_left]
 MORE_FUSED += [weights_scaled_in_float32, quantised_experts, fp8_weights, two_layers, softmax_between_layers]
-MORE_FUSED += [layers_by_index]
+MORE_FUSED += [layers_by_index, gate_of_four_bits, gate_of_two_scaled_weights]
 SPLIT = {
     two_wide_layers: "would compute it again",
     long_rows: "at most 256 columns",

@@ -183,22 +183,26 @@ class Function:
         choice = [(self.load(("vi // 64", 2), values=(0, 2), dtype="int32", batched=False), 3)] * (rng.random() < 0.15)
         self.config = f"{tile} split_k=1" if choice else self.config
 
+        width = rng.choice("NNNW")  # twice as wide, for a gate
+
         def weights(run, **options):
-            axes = [("vj", "N"), (f"vk // {run}", -(-self.sizes["K"] // run))]
+            axes = [("vj", width), (f"vk // {run}", -(-self.sizes["K"] // run))]
             return self.load(*choice, *axes[:: rng.choice([1, 1, -1])], **options)
 
         word, bits = rng.choice([("int32", 4), ("int32", 4), ("int16", 4), ("int8", 4), ("int8", 2), ("int8", 8)])
-        width = int(word[3:])
-        words = weights(width // bits, dtype=word, values=(-(2 ** (width - 1)), 2 ** (width - 1) - 1))
-        level = f"(T.Cast('int32', {words}) >> T.Cast('int32', vk % {width // bits} * {bits}) & 3)"
+        size = int(word[3:])
+        words = weights(size // bits, dtype=word, values=(-(2 ** (size - 1)), 2 ** (size - 1) - 1))
+        level = f"(T.Cast('int32', {words}) >> T.Cast('int32', vk % {size // bits} * {bits}) & 3)"
         zero = rng.choice(["1", f"(T.Cast('int32', {weights(32, dtype='int8')}) & 1)"])
         level = rng.choice([*[f"T.Cast('{dtype}', {level} - {zero})"] * 3, self.load((level, 4), dtype=dtype)])
         scale = weights(rng.choice([32, 64, 128]), dtype=dtype, values=(-1, 2))
         b = rng.choice([wide(level), wide(f"{level} * {scale}"), f"({wide(level)} * {wide(scale)})"])
-        total = self.element(self.temporaries, [("vi", "M"), ("vj", "N")], F32)
+        total = self.element(self.temporaries, [("vi", "M"), ("vj", width)], F32)
         x = self.load(*[("vi", "M"), ("vk", "K")][:: rng.choice([1, 1, 1, -1])], values=(-1, 1), dtype=dtype)
-        self.blocks.append(("MN", "K", [("+", total, f"{wide(x)} * {b}", True)]))
-        self.whole.append(total)
+        self.blocks.append((f"M{width}", "K", [("+", total, f"{wide(x)} * {b}", True)]))
+        if width == "W":
+            return self.define(f"T.max({total}, T.float32(0)) * {total.replace('vj', 'vj + N')}")
+        return self.whole.append(total)
 
     def two_layers(self):
         """The second is all that the first is needed for."""
