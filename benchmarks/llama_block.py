@@ -49,7 +49,7 @@ def block(static: bool) -> tvm.IRModule:
 
 
 def compile_stock(side: str, path: Path) -> Path:
-    """In a process of its own: dlight takes up to half a minute to import its tensor intrinsics."""
+    """In a process of its own, as it replaces TVM's CUDA compiler."""
     binary = functools.cache(lambda source: compile_cuda(source, ["--use_fast_math"])[0])
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", lambda source, *_: binary(str(source)), override=True)
     mod = block(static=side == "static")

@@ -1,5 +1,6 @@
 """Schedule a function as TVM's own CUDA pipeline would: by the first of dlight's rules that takes it."""
 
+import inspect
 from typing import Any
 
 import tvm
@@ -14,9 +15,15 @@ from tirlower.schedules.matching.signature import Declined
 ORIGIN = "schedules.auto"
 
 _RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
-# For "sm_90", dlight would import its tensor intrinsics, which takes half a minute. Without the limit, it assumes the
+# For "sm_90", dlight would import its tensor intrinsics, which takes many seconds. Without the limit, it assumes the
 # same one, and logs a warning each time.
 _TARGET = {"kind": "cuda", "arch": "sm_90a", "max_shared_memory_per_block": 48 * 1024}
+
+# For other architectures it does import them. TVMScript inspects the stack for each one, and for a frame of the import
+# machinery `inspect` searches every loaded module, in vain. Beside transformers that takes minutes, unless it is told.
+inspect.modulesbyfile |= {
+    f"<frozen {name}>": name for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy")
+}
 
 
 def by_dlight(func: tirx.PrimFunc, **target_attrs: Any) -> tirx.PrimFunc:
