@@ -225,8 +225,8 @@ def _traffic(epilogue: Epilogue) -> float:
 
 
 def _is_never_stored(node: fx.Node) -> bool:
-    is_elementwise = node.target in COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_elementwise and len(node.users) == 1
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return node.target in COPIES or (is_pointwise and len(node.users) == 1)
 
 
 def _as_input(node: fx.Node, user: fx.Node) -> Input | None:
