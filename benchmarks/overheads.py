@@ -1,51 +1,45 @@
 """What a kernel costs apart from its work on the GPU: a build, a cache hit, and the host's time for each call.
 
-python benchmarks/overheads.py
+python -m benchmarks.overheads                # measure, and write the figures of docs/api.md
+python -m benchmarks.overheads --save FILE    # or keep them, for --load FILE to write
 """
 
-import argparse
-import importlib.util
+import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 
 import tirlower
+from benchmarks import pages
 from tirlower import schedules
-from tirlower.runtime.device import why_no_gpu
 
-_ROUNDS, _CALLS = 21, 100
+_PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+_PROCESSES, _ROUNDS, _CALLS = 3, 21, 100
+_SIZE = 2048
 
 
-def time_one_build() -> None:
+def _first_build(cache: str) -> tuple[float, float]:
+    os.environ.update(TIRLOWER_CACHE_DIR=cache, TIRLOWER_CACHE="1", TIRLOWER_DUMP_DIR="")
     start = time.perf_counter()
     sch = schedules.matmul(4096, 4096, 4096)
     scheduled = time.perf_counter()
     tirlower.build(sch)
-    print(scheduled - start, time.perf_counter() - scheduled)
+    return scheduled - start, time.perf_counter() - scheduled
 
 
-def report_builds(repeats: int) -> None:
+def build_seconds() -> dict[str, float]:
     """Each sample is the first build of a new process, after its imports."""
-
-    def sample(cache: str) -> list[float]:
-        environment = {**os.environ, "TIRLOWER_CACHE_DIR": cache, "TIRLOWER_CACHE": "1", "TIRLOWER_DUMP_DIR": ""}
-        command = [sys.executable, __file__, "--child"]
-        return list(map(float, subprocess.check_output(command, env=environment, text=True).split()))
-
     samples = []
-    for _ in range(repeats):
-        with tempfile.TemporaryDirectory() as cache:
-            samples.append([*sample(cache), sample(cache)[1]])
-    schedule, build, hit = map(statistics.median, zip(*samples, strict=True))
-    print(f"matmul(4096, 4096, 4096), median of {repeats} new processes")
-    print(f"  schedule   {schedule * 1e3:7.0f} ms")
-    print(f"  build      {build * 1e3:7.0f} ms")
-    print(f"  cache hit  {hit * 1e3:7.0f} ms  ({build / hit:.0f}x faster)")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for _ in range(_PROCESSES):
+            with tempfile.TemporaryDirectory(prefix="tirlower-") as cache:
+                samples.append([*pool.apply(_first_build, [cache]), pool.apply(_first_build, [cache])[1]])
+    names = ("Scheduling a 4096³ matmul", "Building it", "The same from the disk cache")
+    return dict(zip(names, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
 
 def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -61,39 +55,26 @@ def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
-def report_calls() -> None:
+def kernel_calls() -> dict[str, Callable[[], object]]:
     import torch
 
-    size = 2048
-    a, b, c = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(3))
-    static, dynamic = (tirlower.build(schedules.matmul(m, size, size)) for m in (size, None))
-    module, transposed = static.module.main, b.T
-    calls: dict[str, Callable[[], object]] = {
-        "kernel": lambda: static(a, b, c),
-        "kernel, dynamic M": lambda: dynamic(a, b, c),
-        "kernel, sm_count=64": lambda: static(a, b, c, sm_count=64),
-        "TVM's packed call alone": lambda: module(a, b, c),
-        "torch.mm, into a tensor": lambda: torch.mm(a, transposed, out=c),
+    a, b, c = (torch.randn(_SIZE, _SIZE, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    kernel, transposed = tirlower.build(schedules.matmul(_SIZE, _SIZE, _SIZE)), b.T
+    return {
+        "Calling a 2048³ matmul": lambda: kernel(a, b, c),
+        "The same with `sm_count`": lambda: kernel(a, b, c, sm_count=64),
+        "`torch.mm` into a tensor": lambda: torch.mm(a, transposed, out=c),
     }
-    print(f"host time of a call, {torch.cuda.get_device_name()}")
-    for name, seconds in host_seconds(calls).items():
-        print(f"  {name:32}{seconds * 1e6:6.1f} us")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="new processes for each build figure; 0 skips them")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.child:
-        return time_one_build()
-    if options.repeats > 0:
-        report_builds(options.repeats)
-    if reason := why_no_gpu() or (importlib.util.find_spec("torch") is None and "torch is not installed"):
-        print(f"Calls are not timed: {reason}.")
-    else:
-        report_calls()
+def measure() -> dict[str, float]:
+    return build_seconds() | host_seconds(kernel_calls())
+
+
+def markdown(seconds: dict[str, float]) -> str:
+    rows = [[name, f"{each * 1e3:.0f} ms" if each > 1e-3 else f"{each * 1e6:.1f} µs"] for name, each in seconds.items()]
+    return pages.table(["What", "The host's time"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    pages.main(__doc__, _PAGE, measure, markdown)
