@@ -1,14 +1,16 @@
-"""Measure every published figure for products, and write it into docs/performance.md. It takes about five minutes.
+"""Measure every published figure that needs a GPU, and write it into the docs.
 
-python -m benchmarks
-python -m benchmarks bf16 fp8 --save times.jsonl     # measure these sections, and leave the docs alone
-python -m benchmarks --load times.jsonl              # write the docs; needs no GPU
+python -m benchmarks                                 # the products of docs/performance.md, and then the other pages
+python -m benchmarks bf16 fp8 --save times.jsonl     # measure these sections of the products, and leave the docs alone
+python -m benchmarks --load times.jsonl              # write docs/performance.md; needs no GPU
 
 A saved file is added to, and a later measurement of a point replaces an earlier one.
 """
 
 import argparse
 import json
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from benchmarks import pages, suites, tables
 from benchmarks.runner import Result, run
 
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_OTHER_PAGES = ("attention", "own_kernels", "experts", "models", "llama_block", "overheads", "dlight_kernels")
 
 
 def measure(sections: Iterable[str]) -> Iterator[dict[str, Any]]:
@@ -51,6 +54,8 @@ def main() -> None:
         publish([json.loads(line) for line in options.load.read_text().splitlines()])
     else:
         publish(list(measure(suites.SECTIONS)))
+        failed = [name for name in _OTHER_PAGES if subprocess.call([sys.executable, "-m", f"benchmarks.{name}"])]
+        sys.exit(f"These benchmarks failed, so their figures are as they were: {', '.join(failed)}." if failed else 0)
 
 
 if __name__ == "__main__":

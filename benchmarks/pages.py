@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-_GENERATED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- /measured -->)", re.DOTALL)
 _PACKAGES = (
     "torch",
     "apache-tvm",
@@ -36,8 +35,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def publish(page: Path, text: str) -> None:
-    page.write_text(_GENERATED.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8")), encoding="utf-8")
+def publish(page: Path, text: str, marker: str = "measured") -> None:
+    between = re.compile(f"(?<=<!-- {marker} -->\n).*(?=<!-- /{marker} -->)", re.DOTALL)
+    page.write_text(between.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8")), encoding="utf-8")
     print(text)
 
 
