@@ -64,7 +64,7 @@ def test_the_readme_s_code_multiplies(checkout):
     assert c == pytest.approx(a @ b.T, rel=1e-2, abs=1e-2)
 
 
-NOT_YET = {"experts", "grouped-gemm", "schedules"}
+NOT_YET = {"experts", "grouped-gemm"}
 
 
 @pytest.mark.filterwarnings("ignore::tirlower.TirlowerWarning")

@@ -31,10 +31,12 @@ def quantize_tensor(x: Any) -> tuple[Any, Any]:
 
 
 def dequantize(values: Any, scales: Any) -> Any:
-    """The float32 tensor that the result of any of the functions above stands for."""
+    """The float32 tensor that the result of any of the functions above stands for. A scale for each row serves too."""
     values = as_type(values, "float32")
-    if tuple(scales.shape) == (1,):
+    if tuple(scales.shape) in ((), (1,)):
         return values * scales
+    if tuple(scales.shape) == tuple(values.shape[:-1]):
+        return values * scales[..., None]
     for height in (1, SCALE_BLOCK) if values.ndim >= 2 else ():
         blocks = _blocks(values, height)
         if tuple(scales.shape) == (*blocks.shape[:-3], blocks.shape[-2]):

@@ -52,7 +52,7 @@ def mismatch(arguments: Sequence[Any], expected: Sequence[np.ndarray], tolerance
         if output.shape != reference.shape:
             raise TirlowerError(f"Argument {position} has shape {output.shape}, and its reference {reference.shape}.")
         if output.dtype.kind in "iub":
-            wrong = output != reference
+            wrong = (output != reference) & ~np.isnan(reference)
         else:
             got, want = output.astype(np.float32), reference.astype(np.float32)
             usual = _FLOAT32_TOLERANCE if output.itemsize >= 4 else _NARROW_TOLERANCE

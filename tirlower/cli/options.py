@@ -37,11 +37,15 @@ def _job(
     config: Annotated[
         list[str] | None, _schedule_option("--config", "As in 'tile=128x256x64 stages=4'.", "TEXT")
     ] = None,
-    dtype: Annotated[str | None, _schedule_option("--dtype", "bf16 (the default), fp16 or fp8.", "TYPE")] = None,
+    dtype: Annotated[
+        str | None, _schedule_option("--dtype", "bf16 (the default), fp16, fp8, e5m2 or int8.", "TYPE")
+    ] = None,
     out_dtype: Annotated[str | None, _schedule_option("--out-dtype", "bf16, fp16 or fp32.", "TYPE")] = None,
     layout: Annotated[str | None, _schedule_option("--layout", "matmul: NT (default), NN, TN or TT.", "XX")] = None,
     batch: Annotated[int | None, _schedule_option("--batch", "matmul: a leading axis of this size.", "N")] = None,
-    scaling: Annotated[str | None, _schedule_option("--scaling", "matmul in fp8: tensor or block.", "KIND")] = None,
+    scaling: Annotated[
+        str | None, _schedule_option("--scaling", "For 8 bits: tensor, rowwise or block.", "KIND")
+    ] = None,
     strided: Annotated[bool, _schedule_option("--strided", "matmul: read the strides at each call.")] = False,
     mode: Annotated[
         str | None, _schedule_option("--mode", "grouped_gemm: contiguous (the default), masked or offsets.", "MODE")
