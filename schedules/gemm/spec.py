@@ -84,9 +84,8 @@ class Section:
     decoding: Decoding | None = None
 
     def substituted(self, new: Mapping[tirx.Var, Any]) -> "Section":
-        return Section(
-            self.total, *substitute([self.b, self.b_scale], new), self.decoding and self.decoding.substituted(new)
-        )
+        b, b_scale = substitute([self.b, self.b_scale], new)
+        return Section(self.total, b, b_scale, self.decoding and self.decoding.substituted(new))
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ class Product:
 
     @property
     def decodings(self) -> list[Decoding]:
-        return [each.decoding for each in (self, *self.sections) if each.decoding]
+        return list(filter(None, [self.decoding, *(section.decoding for section in self.sections)]))
 
     @property
     def sums_in_a_tile(self) -> int:

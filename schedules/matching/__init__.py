@@ -1,7 +1,8 @@
 """What `auto` does with a user's function.
 
 signature, stages    read it as tensors that are each written once
-inline, matmul       write the short ones out, and find the products
+inline               write the short ones out
+factors, matmul      find the products
 packed               find the operands that are worth decoding in registers
 heads, columns       take products apart, or pair their columns, as their readers do
 groups, chains       divide the stages among kernels

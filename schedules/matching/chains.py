@@ -67,7 +67,8 @@ def _obstacle(first: Group, second: Group, expected_m: int | None) -> str:
     )
     if not k or not hidden or not columns:
         return "their weights' sizes are not constants"
-    columns *= len(second.products)
+    sharers = [size for var, size in outer.extents.items() if var not in {*axes.values(), outer.column}]
+    columns *= len(second.products) * math.prod(constant(size) or MMA_MAX_COLUMNS for size in sharers)
     if columns > MMA_MAX_COLUMNS and max(k, hidden) > _SHORT_DEPTH:
         return f"that one has more than {MMA_MAX_COLUMNS} columns, so each of its tiles would compute it again"
     sizes = [constant(size) for var, size in outer.extents.items() if not var.same_as(outer.column)]

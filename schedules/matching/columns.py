@@ -17,7 +17,7 @@ from tvm import ir, tirx
 from tvm_ffi import structural_visit
 
 from tirlower import hardware
-from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, rewrite, substitute, variables
+from tirlower.ir.nodes import callee, constant, dtype_of, element_bytes, rewrite, variables
 from tirlower.schedules.gemm.spec import Partner, as_expr, same
 from tirlower.schedules.matching.matmul import Matmul
 from tirlower.schedules.matching.packed import packed_load
@@ -89,9 +89,9 @@ def _sliced(stages: list[Stage], product: Matmul) -> list[Stage]:
 def _part_of(product: Matmul, part: range) -> Matmul | None:
     """None if tiles of that part of B could not be loaded as they lie."""
     b, column = product.b, product.column
-    moved = {column: column * part.step + part.start}
-    if decoding := product.decoding and product.decoding.substituted(moved):
-        is_loadable = packed_load(decoding.value, column, product.depth) is not None
+    sliced = product.with_terms({column: column * part.step + part.start})
+    if sliced.decoding:
+        is_loadable = packed_load(sliced.decoding.value, column, product.depth) is not None
     elif b.indices[-1].same_as(column):
         is_loadable = part.step == 1 and part.start * element_bytes(b) % hardware.TMA_ALIGNMENT == 0
     else:
@@ -101,10 +101,8 @@ def _part_of(product: Matmul, part: range) -> Matmul | None:
     if not is_loadable:
         return None
     buffer = new_stage(product.name, product.extents | {column: as_expr(len(part))}, product.element).buffer
-    value, b, scales = substitute([product.value, b, list(product.block_scales or ())], moved)
-    crosses_blocks = len(scales) > 0 and (part.step > 1 or part.start % SCALE_BLOCK > 0)
-    scaling = {"block_scales": tuple(scales) or None, "column_scales": product.column_scales or crosses_blocks}
-    return dataclasses.replace(product, buffer=buffer, value=value, b=b, decoding=decoding, **scaling)
+    crosses_blocks = product.block_scales is not None and (part.step > 1 or part.start % SCALE_BLOCK > 0)
+    return dataclasses.replace(sliced, buffer=buffer, column_scales=product.column_scales or crosses_blocks)
 
 
 def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:

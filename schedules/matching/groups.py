@@ -6,11 +6,12 @@ also takes in a second one with the same A, and reductions along rows or heads t
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tvm import ir, tirx
 
 from tirlower import hardware
-from tirlower.ir.nodes import constant, dtype_of, substitute, variables
+from tirlower.ir.nodes import constant, dtype_of, variables
 from tirlower.schedules.dtypes import OUTPUT_TYPES
 from tirlower.schedules.gemm.spec import HEAD, index_var, same
 from tirlower.schedules.matching.columns import Paired
@@ -82,28 +83,30 @@ def _sibling(root: Matmul, ready: list[Matmul], waiting: list[Stage]) -> Mapping
     """Another product of the same A and shape, in the variables of `root`, if some stage combines the two."""
     paired = {load.source for stage in waiting if isinstance(stage, Paired) for load in stage.loads}
     for other in ready:
-        if other is root or other.scale_depth != root.scale_depth or {root.buffer, other.buffer} & paired:
-            continue
         mine, theirs = root.all_extents, other.all_extents
-        if len(mine) != len(theirs) or not all(map(equal, mine.values(), theirs.values())):
+        if other is root or {root.buffer, other.buffer} & paired or len(mine) != len(theirs):
             continue
         names = dict(zip(theirs, mine, strict=True))
-        a, b, value, scales = substitute([other.a, other.b, other.value, list(other.block_scales or ())], names)
-        is_alike = same(a, root.a) and names[other.row].same_as(root.row) and names[other.column].same_as(root.column)
-        is_alike &= dtype_of(b) == dtype_of(root.b) and other.group_rows == root.group_rows
-        is_alike &= (root.column in variables(b.indices[-1])) == (root.column in variables(root.b.indices[-1]))
-        is_alike &= same(list(scales)[:1], list(root.block_scales or ())[:1])
-        decoding = other.decoding and other.decoding.substituted(names)
-        is_alike &= len({each and each.scale is None for each in (decoding, root.decoding)}) == 1
-        is_alike &= not (decoding and same(b, root.b))
-        scaling = {"block_scales": tuple(scales) or None, "column_scales": other.column_scales}
-        pair = {
-            root.buffer: root,
-            other.buffer: replace(root, buffer=other.buffer, value=value, b=b, decoding=decoding, **scaling),
-        }
-        if is_alike and any(pair.keys() <= variables(stage.value) and in_axes(stage, pair) for stage in waiting):
+        lies_alike = names[other.row].same_as(root.row) and names[other.column].same_as(root.column)
+        if not lies_alike or not all(map(equal, mine.values(), theirs.values())):
+            continue
+        moved = replace(other.with_terms(names), indices=root.indices, reduction=root.reduction)
+        pair = {root.buffer: root, other.buffer: replace(moved, row=root.row, column=root.column)}
+        is_combined = any(pair.keys() <= variables(stage.value) and in_axes(stage, pair) for stage in waiting)
+        if is_combined and _may_share_a_loop(root, moved):
             return pair
     return {}
+
+
+def _may_share_a_loop(one: Matmul, other: Matmul) -> bool:
+    """Both are written in the variables of `one`."""
+
+    def form(each: Matmul) -> tuple[Any, ...]:
+        is_transposed, decoding = one.column in variables(each.b.indices[-1]), each.decoding
+        return dtype_of(each.b), is_transposed, each.group_rows, each.scale_depth, decoding and decoding.scale is None
+
+    lefts = [[each.a, *(each.block_scales or ())[:1]] for each in (one, other)]
+    return same(*lefts) and form(one) == form(other) and not (one.decoding and same(one.b, other.b))
 
 
 def _joined(stage: Stage, members: Mapping[tirx.Buffer, Stage], may_reduce: bool) -> Stage | None:

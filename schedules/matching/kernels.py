@@ -97,13 +97,15 @@ def _product(
     (matmul, *siblings), paired = group.products, [stage for stage in group.stages if isinstance(stage, Paired)]
     totals = {stage.buffer: tirx.Var("total", dtype_of(axes.total)) for stage in (*siblings, *paired)}
     values, outputs = _steps(group, places, {matmul.buffer: axes.total, **totals})
-    sizes = [matmul.all_extents[var] for var in (matmul.row, matmul.column, matmul.depth)]
+    m, n, k = (matmul.all_extents[var] for var in (matmul.row, matmul.column, matmul.depth))
     scales = matmul.block_scales
     product = Product(
         [],
         axes,
         batches,
-        *sizes,
+        m,
+        n,
+        k,
         a=operand(matmul.a, is_b=False),
         b=operand(matmul.b),
         outputs=outputs,

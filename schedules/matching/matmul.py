@@ -10,24 +10,29 @@ tiles cannot be loaded from is decoded in the main loop if it is packed, and oth
 that is the same for all terms leaves the sum.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 from tvm_ffi import structural_equal
 
 from tirlower.hardware import MMA_ROWS
-from tirlower.ir.narrowing import Interval
 from tirlower.ir.nodes import constant, dtype_of, find, rewrite, substitute, variables
-from tirlower.ir.numbers import number_type
-from tirlower.ir.whole_numbers import values_of
-from tirlower.schedules.dtypes import BYTE_INTEGERS, BYTE_TYPES, FLOAT16, FLOAT32, FP8_TYPES, HALF_TYPES
-from tirlower.schedules.gemm.spec import Decoding, as_expr, index_var, same
-from tirlower.schedules.matching.packed import packed_load
+from tirlower.schedules.dtypes import FLOAT32, HALF_TYPES
+from tirlower.schedules.gemm.spec import Decoding, index_var, same
+from tirlower.schedules.matching.factors import (
+    factors_of,
+    in_a_byte,
+    is_matrix,
+    operand_type,
+    over_one_axis,
+    product_of,
+    run_of,
+)
+from tirlower.schedules.matching.packed import only_chooses, packed_load
 from tirlower.schedules.matching.precision import in_float32, wide_type
 from tirlower.schedules.matching.signature import Declined
 from tirlower.schedules.matching.stages import Reduction, Stage, equal, new_stage
@@ -35,8 +40,6 @@ from tirlower.schedules.planner.problem import SCALE_BLOCK
 
 _SYMBOLIC_EXTENT = 1024  # how long a symbolic axis is taken to be, when several could be the rows
 _LEAST_SCALE_DEPTH = 32  # the terms of one FP8 wgmma
-_EXACT_IN_HALF = ("bool", *BYTE_TYPES)
-_WHOLE_IN_HALF = Interval(-256, 256)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,6 +59,12 @@ class Matmul(Stage):
     @property
     def depth(self) -> tirx.Var:
         return list(self.all_extents)[-1]
+
+    def with_terms(self, new: Mapping[tirx.Var, ir.Expr]) -> "Matmul":
+        """With other expressions for the variables in its terms."""
+        value, a, b, scales = substitute([self.value, self.a, self.b, list(self.block_scales or ())], new)
+        decoding = self.decoding and self.decoding.substituted(new)
+        return replace(self, value=value, a=a, b=b, block_scales=tuple(scales) or None, decoding=decoding)
 
     @property
     def may_combine_columns(self) -> bool:
@@ -77,15 +86,17 @@ class Matcher:
 
     def match(self, stage: Stage, order: Sequence[tirx.Var]) -> list[Stage]:
         """The stages that replace this one, or Declined. `order` is that of its axes in the output."""
-        depth, extent, term = _over_one_axis(stage)
-        factors = list(_factors(term, depth))
+        depth, extent, term = over_one_axis(stage)
+        factors = list(factors_of(term, depth))
         outside = [factor for factor in factors if depth not in variables(factor)]
         scales = [
-            factor for factor in factors if _run(factor, depth) % _LEAST_SCALE_DEPTH == 0 and factor not in set(outside)
+            factor
+            for factor in factors
+            if run_of(factor, depth) % _LEAST_SCALE_DEPTH == 0 and factor not in set(outside)
         ]
         operands = [factor for factor in factors if factor not in {*outside, *scales}]
-        operands = [_in_a_byte(factor) for factor in operands] if dtype_of(stage.buffer) == "int32" else operands
-        dtype = _operand_type(stage, operands)
+        operands = [in_a_byte(factor) for factor in operands] if dtype_of(stage.buffer) == "int32" else operands
+        dtype = operand_type(stage, operands)
         if scales and (dtype_of(stage.buffer) == "int32" or constant(extent) is None):
             raise Declined(f"the terms of {stage.name} have block scales, which need a float sum and a constant K")
 
@@ -107,7 +118,7 @@ class Matcher:
             (a, b, decoding), block_scales, factors = packed, None, [form.a, form.b, *scales]
         else:
             a, b, decoding = self._operand(stage, form.a, form.row, depth, extents, dtype), form.b, None
-            if not _is_matrix(b, form.column, depth, extent, dtype):  # every choice of weights is stored
+            if not is_matrix(b, form.column, depth, extent, dtype):  # every choice of weights is stored
                 b, choices, chosen = _for_any_choice(b, form.row)
                 b = substitute(self._operand(stage, b, form.column, depth, choices | extents, dtype), chosen)
             block_scales = self._block_scales(stage, form, depth, extents) if scales else None
@@ -117,7 +128,7 @@ class Matcher:
         matmul = Matmul(
             total,
             stage.indices,
-            _product(factors, wide).astype(dtype_of(total)),
+            product_of(factors, wide).astype(dtype_of(total)),
             Reduction({depth: extent}, tirx.Add, tirx.const(0, dtype_of(total))),
             a=a,
             b=b,
@@ -126,10 +137,10 @@ class Matcher:
             block_scales=block_scales,
             scale_depth=form.scale_depth(depth),
             column_scales=form.column_scales and decoding is None,
-            group_rows=_run([form.b, form.b_scales], form.row),
+            group_rows=run_of([form.b, form.b_scales], form.row),
             decoding=decoding,
         )
-        scaled = _product([matmul.element, *outside], wide).astype(dtype_of(stage.buffer))
+        scaled = product_of([matmul.element, *outside], wide).astype(dtype_of(stage.buffer))
         return [*self._made[count:], matmul, *([Stage(stage.buffer, stage.indices, scaled)] if outside else [])]
 
     def _operand(
@@ -141,7 +152,7 @@ class Matcher:
         extents: Mapping[Any, Any],
         dtype: str | None,
     ) -> ir.TensorLoad:
-        if _is_matrix(factor, own, depth, extents[depth], dtype):
+        if is_matrix(factor, own, depth, extents[depth], dtype):
             return factor
         loads = find(factor, ir.TensorLoad)
         sources = ", ".join(dict.fromkeys(load.source.name for load in loads)) or "no tensor"
@@ -161,7 +172,9 @@ class Matcher:
             if _is_scale(factors) and (side == "b" or not find(list(factors[0].indices), ir.TensorLoad)):
                 return factors[0]
             blocks = {var: index_var(f"{var.name}_block") for var in coarse}
-            value = substitute(_product(factors, FLOAT32), {var: block * coarse[var] for var, block in blocks.items()})
+            value = substitute(
+                product_of(factors, FLOAT32), {var: block * coarse[var] for var, block in blocks.items()}
+            )
             sizes = {**extents, **{block: tirx.ceildiv(extents[var], coarse[var]) for var, block in blocks.items()}}
             why = f"the tensor cores' path for {stage.name} takes one float32 tensor of block scales for each operand"
             load = self._stored(f"{stage.name}_{side}_scales", value, sizes, [blocks.get(own, own), blocks[depth]], why)
@@ -200,14 +213,14 @@ class _Form(NamedTuple):
 
     @property
     def column_scales(self) -> bool:
-        return _run(self.b_scales, self.column) % SCALE_BLOCK != 0
+        return run_of(self.b_scales, self.column) % SCALE_BLOCK != 0
 
     def scale_depth(self, depth: tirx.Var) -> int:
-        return math.gcd(_run([self.a_scales, self.b_scales], depth), SCALE_BLOCK)
+        return math.gcd(run_of([self.a_scales, self.b_scales], depth), SCALE_BLOCK)
 
     def merit(self, extents: Mapping[Any, Any], depth: tirx.Var, dtype: str | None, order: Sequence[tirx.Var]) -> Any:
         place = {var: at for at, var in enumerate(order)}
-        in_place = sum(_is_matrix(*side, depth, extents[depth], dtype) for side in self.sides())
+        in_place = sum(is_matrix(*side, depth, extents[depth], dtype) for side in self.sides())
         lengths = [_SYMBOLIC_EXTENT if (n := constant(extents[var])) is None else n for _, var in self.sides()]
         row, column = place[self.row], place[self.column]
         return in_place, column == len(order) - 1, math.prod(lengths), column > row, row
@@ -216,38 +229,31 @@ class _Form(NamedTuple):
         self, extents: Mapping[Any, Any], depth: tirx.Var, dtype: str | None
     ) -> tuple[ir.TensorLoad, ir.TensorLoad, Decoding] | None:
         """The loads that stand for A and B, if one is in place and the other can be decoded, scales and all."""
-        in_place = [_is_matrix(*side, depth, extents[depth], dtype) for side in self.sides()]
-        if dtype not in HALF_TYPES or sum(in_place) != 1 or _run(self.b, self.row) % MMA_ROWS:
+        in_place = [is_matrix(*side, depth, extents[depth], dtype) for side in self.sides()]
+        if dtype not in HALF_TYPES or sum(in_place) != 1 or run_of(self.b, self.row) % MMA_ROWS:
             return None
         of_b, scales = in_place[0], [*self.a_scales, *self.b_scales]
         (factor, own), (_, other) = self.sides()[::-1] if of_b else self.sides()
-        value, scale = in_float32(factor.astype(dtype), {}), _product(scales, FLOAT32) if scales else None
-        # A tile's own row stands for all of its rows, but only in an index that chooses the weights.
-        choices = [
-            index for load in find([value, scale], ir.TensorLoad) for index in load.indices if other in variables(index)
-        ]
-        is_elsewhere = other in variables(
-            rewrite([value, *scales], ir.TensorLoad, lambda load: tirx.const(0, dtype_of(load)))
+        value, scale = in_float32(factor.astype(dtype), {}), in_float32(product_of(scales, FLOAT32), {})
+        packed = packed_load(value, own, depth)
+        is_shared = (
+            only_chooses(other, [value, scale], {own, depth}) if of_b else other not in variables([value, scale])
         )
-        if is_elsewhere or (
-            choices and (not of_b or _run(choices, other) % MMA_ROWS or variables(choices) & {own, depth})
-        ):
+        if packed is None or not is_shared:
             return None
-        if (packed := packed_load(value, own, depth)) is None:
-            return None
-        decoding = Decoding(of_b, value, None if scale is None else in_float32(scale, {}), depth < extents[depth])
+        decoding = Decoding(of_b, value, scale if scales else None, depth < extents[depth])
         return (self.a, packed, decoding) if of_b else (packed, self.b, decoding)
 
     def obstacle(self, extents: Mapping[Any, Any], depth: tirx.Var, dtype: str | None) -> str | None:
-        a_in_place, b_in_place = (_is_matrix(*side, depth, extents[depth], dtype) for side in self.sides())
+        a_in_place, b_in_place = (is_matrix(*side, depth, extents[depth], dtype) for side in self.sides())
         can_be_stored = self.row not in variables(_for_any_choice(self.b, self.row)[0])
-        if _run(self.b, self.row) % MMA_ROWS or not (b_in_place or can_be_stored):
+        if run_of(self.b, self.row) % MMA_ROWS or not (b_in_place or can_be_stored):
             return f"its weights change within {MMA_ROWS} rows, or with more than one index"
         users = [extents[var] for var, stays in ((self.column, a_in_place), (self.row, b_in_place)) if not stays]
         if 1 in map(constant, users):
             return "an operand is computed, and a single row would not repay storing it"
         lookups = find([list(load.indices) for load in find(self.b_scales, ir.TensorLoad)], ir.TensorLoad)
-        by_row = _run(self.b_scales, self.row)
+        by_row = run_of(self.b_scales, self.row)
         if by_row % MMA_ROWS or (by_row and not _is_scale(self.b_scales)):
             return "a scale depends on both the row and the column"
         if variables(lookups) & {self.column, depth}:
@@ -258,7 +264,7 @@ class _Form(NamedTuple):
 def _forms(stage: Stage, operands: list[ir.Expr], scales: list[ir.Expr]) -> Iterator[_Form]:
     for a, b in (operands, operands[::-1]):
         for row, column in itertools.permutations(stage.indices, 2):
-            if _run(a, row) == _run(b, column) == 1 and not _run(a, column):
+            if run_of(a, row) == run_of(b, column) == 1 and not run_of(a, column):
                 a_scales = [scale for scale in scales if column not in variables(scale)]
                 yield _Form(a, row, b, column, a_scales, [scale for scale in scales if column in variables(scale)])
 
@@ -289,95 +295,3 @@ def _for_any_choice(factor: ir.Expr, row: tirx.Var) -> tuple[ir.Expr, dict[tirx.
         return load.source[tuple(axis if same(each, index) else each for each in load.indices)]
 
     return rewrite(factor, ir.TensorLoad, freed), {axis: extent}, {axis: index}
-
-
-def _over_one_axis(stage: Stage) -> tuple[tirx.Var, ir.Expr, ir.Expr]:
-    """The variable, the extent and the term of the same sum with its axes fused."""
-    if stage.reduction is None or stage.reduction.combine is not tirx.Add:
-        raise Declined(f"{stage.name} is not a sum")
-    extents = stage.reduction.extents
-    long = [var for var, extent in extents.items() if constant(extent) != 1] or list(extents)[:1]
-    depth, size, values = long[0], as_expr(1), dict.fromkeys(extents, as_expr(0))
-    for var in reversed(long):
-        values[var] = depth // size if var.same_as(depth) else depth // size % extents[var]
-        size = size * extents[var]
-    return depth, size, substitute(stage.value, values)
-
-
-def _factors(term: ir.Expr, depth: tirx.Var, is_whole_term: bool = True) -> Iterator[ir.Expr]:
-    """A 16-bit product counts as one factor, unless it is the whole term, or all of it but a scale."""
-    term = _uncast(term)
-    if isinstance(term, tirx.Mul) and (is_whole_term or dtype_of(term) not in HALF_TYPES):
-        for factor, other in ((term.a, term.b), (term.b, term.a)):
-            yield from _factors(factor, depth, is_whole_term and depth not in variables(other))
-    else:
-        yield term
-
-
-def _uncast(expr: ir.Expr) -> ir.Expr:
-    """`expr` without the casts that lose nothing."""
-    while isinstance(expr, tirx.Cast) and (
-        (dtype_of(expr) == FLOAT32 and dtype_of(expr.value) in HALF_TYPES)
-        or (dtype_of(expr) in (FLOAT32, *HALF_TYPES) and dtype_of(expr.value) in _EXACT_IN_HALF)
-        or (dtype_of(expr) == "int32" and dtype_of(expr.value) in BYTE_INTEGERS)
-    ):
-        expr = expr.value
-    return expr
-
-
-def _is_exact_in_half(factor: ir.Expr) -> bool:
-    values = None if dtype_of(factor) in HALF_TYPES else values_of(factor)
-    return dtype_of(factor) in _EXACT_IN_HALF or (values is not None and values.within(_WHOLE_IN_HALF))
-
-
-def _in_a_byte(factor: ir.Expr) -> ir.Expr:
-    """The same whole number, in 8 bits if it fits."""
-    values = None if dtype_of(factor) in BYTE_INTEGERS else values_of(factor)
-    fitting = [dtype for dtype in BYTE_INTEGERS if values and values.within(Interval(*number_type(dtype).limits))]
-    return factor.astype(fitting[0]) if fitting else factor
-
-
-def _operand_type(stage: Stage, operands: list[ir.Expr]) -> str | None:
-    """The type that the tensor cores need both operands in, with no value changed; None for their own."""
-    if len(operands) != 2:
-        raise Declined(f"the terms of {stage.name} are not products of two factors")
-    types = list(map(dtype_of, operands))
-    if dtype_of(stage.buffer) == "int32" and set(types) <= set(BYTE_INTEGERS):
-        return None
-    wide = {dtype_of(each) for each in operands if not _is_exact_in_half(each)}
-    if len(wide) > 1 or not wide <= set(HALF_TYPES):
-        raise Declined(f"its operands are {' and '.join(types)}, and not of one 16-bit type or narrower")
-    if dtype_of(stage.buffer) not in (FLOAT32, *HALF_TYPES):
-        raise Declined(f"{stage.name} is summed in {dtype_of(stage.buffer)}")
-    return None if set(types) <= set(FP8_TYPES) else next(iter(wide), FLOAT16)
-
-
-def _is_matrix(factor: ir.Expr, own: tirx.Var, depth: tirx.Var, extent: ir.Expr, dtype: str | None) -> bool:
-    """Whether tiles of the factor can be loaded as they lie: each axis walks one index, and one is contiguous."""
-    if not isinstance(factor, ir.TensorLoad) or dtype not in (None, dtype_of(factor)):
-        return False
-    indices, last = list(factor.indices), len(factor.indices) - 1
-    along, across = ([at for at, index in enumerate(indices) if var in variables(index)] for var in (depth, own))
-    if len(along) != 1 or len(across) != 1 or last not in (*along, *across):
-        return False
-    index = indices[across[0]]
-    is_slice = isinstance(index, tirx.Add) and index.a.same_as(own) and constant(index.b) is not None
-    is_whole = indices[along[0]].same_as(depth) and equal(factor.source.shape[along[0]], extent)
-    return is_whole and (index.same_as(own) or (is_slice and across != [last]))
-
-
-def _run(root: Any, var: tirx.Var) -> int:
-    """The expressions change with `var` only at multiples of this: 128 for `var // 128`, and 0 if they never do."""
-    runs = []
-
-    def note(division: tirx.FloorDiv) -> ir.Expr:
-        if not division.a.same_as(var) or not constant(division.b):
-            return division
-        runs.append(int(division.b))
-        return as_expr(0)
-
-    return 1 if var in variables(rewrite(root, tirx.FloorDiv, note)) else math.gcd(*runs)
-
-
-def _product(factors: list[ir.Expr], dtype: str) -> ir.Expr:
-    return functools.reduce(tirx.Mul, [factor.astype(dtype) for factor in factors] or [tirx.const(1, dtype)])

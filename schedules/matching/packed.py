@@ -5,9 +5,10 @@ import math
 from tvm import ir, tirx
 
 from tirlower.hardware import MMA_ROWS
-from tirlower.ir.nodes import constant, dtype_of, find
+from tirlower.ir.nodes import constant, dtype_of, find, rewrite, variables
 from tirlower.schedules.gemm.spec import distinct, tma_condition
 from tirlower.schedules.gemm.windows import Window
+from tirlower.schedules.matching.factors import run_of
 from tirlower.schedules.planner.operands import DECODED_DEPTHS, OPERAND_BYTES
 
 
@@ -23,3 +24,10 @@ def packed_load(value: ir.Expr, own: tirx.Var, depth: tirx.Var) -> ir.TensorLoad
         return None
     load = max(windows, key=sizes.__getitem__).load
     return load if tma_condition(load.source) is not None else None
+
+
+def only_chooses(row: tirx.Var, values: list[ir.Expr], axes: set[tirx.Var]) -> bool:
+    """Whether `row` does no more than pick the weights of a whole tile, through indices that `axes` do not move."""
+    outside = rewrite(values, ir.TensorLoad, lambda load: tirx.const(0, dtype_of(load)))
+    choices = [index for load in find(values, ir.TensorLoad) for index in load.indices if row in variables(index)]
+    return row not in variables(outside) and run_of(choices, row) % MMA_ROWS == 0 and not variables(choices) & axes

@@ -14,9 +14,9 @@ from tirlower.cli.user_file import file_job
 from tirlower.driver.source import as_module, is_text_dump
 from tirlower.errors import TirlowerError
 
-_SHARED = ("dtype", "out_dtype", "expected_m", "config")
+_SHARED = ("dtype", "out_dtype", "expected_m", "config", "scaling")
 _BUILT_INS = {
-    "matmul": (products.matmul, (*_SHARED, "layout", "batch", "scaling", "strided")),
+    "matmul": (products.matmul, (*_SHARED, "layout", "batch", "strided")),
     "grouped_gemm": (products.grouped_gemm, (*_SHARED, "mode")),
 }
 _PYTHON_FILE = re.compile(r"(.+\.py)(?:\s*::?\s*(\w*)(?:\(\))?)?", re.IGNORECASE | re.DOTALL)

@@ -40,7 +40,10 @@ def _before_wrapping(expr: Any) -> Interval | None:
         return Interval(min(ends), max(ends)) if ends else None
     if not isinstance(expr, tirx.BitwiseAnd | tirx.BitwiseXor | tirx.RShift | tirx.FloorMod | tirx.FloorDiv):
         return None
-    a, b = values_of(expr.a), constant(expr.b)
+    return _with_constant(expr, values_of(expr.a), constant(expr.b))
+
+
+def _with_constant(expr: ir.Expr, a: Interval | None, b: int | None) -> Interval | None:
     if a is None or b is None or b <= 0:
         return None
     if isinstance(expr, tirx.BitwiseAnd | tirx.FloorMod):

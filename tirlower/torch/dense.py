@@ -131,8 +131,11 @@ def prepare(
     options: dict[str, Any] = {"batch": batch, "scaling": scaling, "strided": strided, "out_dtype": dtype}
     options |= {"expected_m": expected_m, "config": schedules.Config.of(config)}
     kernel = operators.kernel_for_rows(a_shape[-2], schedules.matmul, *problem, **options)
-    sizes = {"tensor": [(1,), (1,)], "rowwise": [a_shape[:-1], (*b_shape[:-2], b_shape[-1])]}.get(scaling or "")
-    scale_views = [View.contiguous(*each) for each in sizes] if sizes else [None, None] if scaling else []
+    scale_views: list[View | None] = [None, None] if scaling else []
+    if scaling == "tensor":
+        scale_views = [View.contiguous(1), View.contiguous(1)]
+    elif scaling == "rowwise":
+        scale_views = [View.contiguous(*a_shape[:-1]), View.contiguous(*b_shape[:-2], b_shape[-1])]
     a_view, b_view = (
         _view(a_shape, a_strides if a else None, stored[0]),
         _view(b_shape, b_strides if b else None, stored[1]),
