@@ -1,11 +1,12 @@
 """Kernels as a user would write them, in service, against what others offer for the same function.
 
-python -m benchmarks.own_kernels                     # measure, and write docs/kernels.md; needs quack-kernels
+python -m benchmarks.own_kernels                     # measure, and write docs/kernels.md
 python -m benchmarks.own_kernels --save times.json   # measure, and leave the docs alone
 python -m benchmarks.own_kernels --load times.json   # write the docs; needs no GPU
 """
 
 import functools
+import importlib.util
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -143,12 +144,13 @@ def _packed_weights() -> tuple[Any, dict[str, Any]]:
 
 def _four_bits(rows: int, order: str) -> Operands:
     import torch
-    from quack.gemm_w4 import gemm_w4a16, prepare_w4_weight
 
     (levels, words), x, scales = _packed_weights(), _normal(rows, WIDE), _normal(WIDE // GROUP, WIDE)
     weights = (levels.cuda().char() - 8) * scales.T.repeat_interleave(GROUP, 1)
     peers = {"cuBLAS in bfloat16": (torch.nn.functional.linear, [x, weights])}
-    if order == "in_pairs":  # QuACK reorders its weights too
+    if order == "in_pairs" and importlib.util.find_spec("quack"):  # it reorders its weights too
+        from quack.gemm_w4 import gemm_w4a16, prepare_w4_weight
+
         theirs = prepare_w4_weight(words["in_order"].cuda().view(torch.uint8), scales.T.contiguous(), "int4")
         peers["QuACK"] = (functools.partial(gemm_w4a16, wformat="int4"), [x, *theirs])
     return [x, words[order].cuda(), scales, _normal(rows, WIDE)], peers

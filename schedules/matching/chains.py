@@ -49,7 +49,9 @@ def axes_of_inner(first: Group, second: Matmul) -> dict[tirx.Var, ir.Expr]:
 
 def _obstacle(first: Group, second: Group, expected_m: int | None) -> str:
     inner, outer = first.products[0], second.products[0]
-    is_plain = not any(each.block_scales or each.decoding for each in (inner, outer)) and first.inner is None
+    if first.inner:
+        return "this one shares a kernel with the product before it"
+    is_plain = not any(each.block_scales or each.decoding for each in (inner, outer))
     if not is_plain or not {dtype_of(inner.a), dtype_of(outer.a)} <= set(HALF_TYPES):
         return "only two products of 16-bit operands, with no scales in their sums, share a kernel"
     axes = axes_of_inner(first, outer)

@@ -116,11 +116,18 @@ def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:
         patterns = list(filter(None, (_pattern(read) for read in others if len(read.columns) == count)))
         new = {}
         for read, pattern in zip(others, patterns, strict=True) if len(patterns) == len(others) else ():
+            own = tuple(read.var if axis == at else index for axis, index in enumerate(read.load.indices))
+            stays = (read.columns == np.arange(count))[read.happens]
+            if stays.all():
+                new[read.load] = product.buffer[own]
+                continue
             if pattern not in partners:
                 buffer = new_stage(f"{product.name}_partner", product.extents, product.element).buffer
                 partners[pattern] = Paired(buffer, product.indices, product.element, partner=pattern)
-            indices = [read.var if axis == at else index for axis, index in enumerate(read.load.indices)]
-            new[read.load] = partners[pattern].buffer[tuple(indices)]
+            new[read.load] = partners[pattern].buffer[own]
+            if pattern.flipped and stays.any():  # as `j // 2 * 2` does
+                is_own = tirx.EQ(read.load.indices[at], read.var)
+                new[read.load] = tirx.Select(is_own, product.buffer[own], new[read.load])
         changed.append(with_loads(stage, new))
     after = changed.index(product) + 1
     return [*changed[:after], *partners.values(), *changed[after:]]
@@ -129,7 +136,7 @@ def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:
 def _pattern(read: _Read) -> Partner | None:
     """Bits that are flipped, or else the longest runs of columns that are each at one distance from their partners."""
     own = np.flatnonzero(read.happens)
-    flipped, *others = np.unique(read.columns[own] ^ own).tolist() or [0]
+    flipped, *others = np.setdiff1d(read.columns[own] ^ own, [0]).tolist() or [0]
     if not others and 0 < flipped < hardware.MMA_MAX_COLUMNS and flipped % hardware.MMA_COLUMN_STEP <= 1:
         return Partner(flipped)
     distance = read.columns[own] - own

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tvm import ir, sym, tirx
 
 from tirlower.hardware import MMA_COLUMN_STEP, MMA_MAX_COLUMNS
-from tirlower.ir.nodes import constant, dtype_of, rewrite, substitute, variables
+from tirlower.ir.nodes import constant, dtype_of, find, rewrite, substitute, variables
 from tirlower.schedules.gemm.spec import as_expr, index_var, tensor
 from tirlower.schedules.matching.columns import reads_of, with_loads
 from tirlower.schedules.matching.matmul import Matmul
@@ -45,7 +45,9 @@ def with_heads_flattened(stages: list[Stage], results: Buffers) -> tuple[list[St
             lead = list(stage.buffer.shape)[:-1] if is_fit else None
         if lead is not None:
             leads[stage.buffer] = lead
-        stage = dataclasses.replace(stage, value=_reading(stage.value, flats))
+        if lead is not None and not isinstance(stage, Matmul):
+            stage = dataclasses.replace(stage, value=_reading(stage.value, flats))
+            stage = with_plain_indices(stage) if variables(stage.value) & set(flats.values()) else stage
         target = results.get(stage.buffer)
         is_fixed = stage.buffer in operands or (target is not None and (target in read or len(target.strides)))
         if lead is None or isinstance(stage, Matmul) or (flat := _flattened(stage, lead)) is None:
@@ -77,14 +79,23 @@ def _flattened(stage: Stage, lead: list[ir.Expr]) -> Stage | None:
     column, stride, places = index_var("j"), 1, {}
     for var, size in reversed(merged):
         places[var], stride = column // stride % size, stride * size
-    analyzer = sym.Analyzer()
-    analyzer.bind(column, ir.Range(0, stride))
+    return with_plain_indices(new_stage(stage.name, kept | {column: as_expr(stride)}, substitute(stage.value, places)))
 
-    def simplified(load: ir.TensorLoad) -> ir.Expr:
-        return load.source[tuple(analyzer.simplify(at) if column in variables(at) else at for at in load.indices)]
 
-    value = rewrite(substitute(stage.value, places), ir.TensorLoad, simplified)
-    return new_stage(stage.name, kept | {column: as_expr(stride)}, value)
+def with_plain_indices(stage: Stage) -> Stage:
+    """A reshape goes through a flat index and back, which hides that it keeps each element's row."""
+    analyzer, extents = sym.Analyzer(), stage.all_extents
+    for var, extent in extents.items():
+        analyzer.bind(var, ir.Range(0, extent))
+
+    def plain(index: ir.Expr) -> ir.Expr:
+        if not find(index, tirx.FloorMod):
+            return index
+        inner = analyzer.simplify(index.a) if isinstance(index, tirx.FloorMod) else None
+        return inner if inner in extents and equal(extents[inner], index.b) else analyzer.simplify(index)
+
+    value = rewrite(stage.value, ir.TensorLoad, lambda load: load.source[tuple(map(plain, load.indices))])
+    return dataclasses.replace(stage, value=value)
 
 
 def _over_heads(stage: Stage, terms: Stage, lead: int) -> list[Stage]:

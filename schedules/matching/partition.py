@@ -9,7 +9,7 @@ A result goes straight to its tensor, unless the old contents have yet to be rea
 import enum
 from dataclasses import dataclass
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tirlower import hardware
 from tirlower.ir.nodes import constant, dtype_of, element_bytes
@@ -18,7 +18,7 @@ from tirlower.schedules.gemm.spec import as_expr, tensor
 from tirlower.schedules.matching.chains import chained
 from tirlower.schedules.matching.columns import with_columns_apart
 from tirlower.schedules.matching.groups import Group, grouped, in_axes, is_element_of
-from tirlower.schedules.matching.heads import with_heads_flattened
+from tirlower.schedules.matching.heads import with_heads_flattened, with_plain_indices
 from tirlower.schedules.matching.inline import inlined
 from tirlower.schedules.matching.matmul import Matcher, Matmul
 from tirlower.schedules.matching.signature import Declined
@@ -49,7 +49,8 @@ class Partition:
 
 def partition(graph: Graph, fusions: Fusions = Fusions.ALL, expected_m: int | None = None) -> Partition:
     results = {stage: target for target, stage in graph.results.items()}
-    stages = inlined(graph.stages, results, lambda stage: stage.buffer not in results)
+    stages = [with_plain_indices(each) if isinstance(each.value, ir.TensorLoad) else each for each in graph.stages]
+    stages = inlined(stages, results, lambda stage: stage.buffer not in results)
     stages, reasons = _with_products(stages, Matcher(may_decode=Fusions.OPERANDS in fusions))
     operands = {load.source for stage in stages if isinstance(stage, Matmul) for load in stage.loads}
     stages = inlined(stages, results, lambda stage: stage.buffer not in results and stage.buffer not in operands)

@@ -1,7 +1,7 @@
 """Everyday functions that are more than a product and an elementwise epilogue. Rows are symbolic, and sizes ragged."""
 
 import numpy as np
-from tvm import sym, te, tirx
+from tvm import sym, te, tirx, topi
 
 from tests.schedules.trials import f32, normal
 from tirlower.ir.nodes import dtype_of, substitute, variables
@@ -125,6 +125,24 @@ def norm_and_rotary_for_each_head(it):
         return (x[i, h, d] * f(cos[i, d]) + other * f(sin[i, d])).astype(BF16)
 
     return [it.map(40, lambda i, j: t[i, j]), te.compute(x.shape, element, "queries")]
+
+
+def reshaped_norm_and_rotary(it):
+    """As Relax writes it."""
+    t, cos = topi.reshape(it.linear(128), (it.m, 2, 64)), it.tensor(it.m, 1, 64, dtype=F32)
+    t = t * topi.rsqrt(topi.sum(t * t, -1, keepdims=True) + 1.0)
+    first, second = topi.split(t, 2, 2)
+    return [topi.reshape(t + topi.concatenate([topi.negative(second), first], 2) * cos, (it.m, 128))]
+
+
+def rotary_of_pairs(it):
+    t, cos, sin = it.linear(128), it.tensor(it.m, 16, dtype=F32), it.tensor(it.m, 16, dtype=F32)
+
+    def element(i, h, d, e):
+        real, imaginary = (t[i, h * 32 + d * 2 + part] for part in (0, 1))
+        return real * tirx.Select(e == 0, cos[i, d], sin[i, d]) + imaginary * tirx.Select(e == 0, -sin[i, d], cos[i, d])
+
+    return [te.compute((it.m, 4, 16, 2), element, "out")]
 
 
 def flat_norm_and_rotary(it):
@@ -301,6 +319,7 @@ MORE_FUSED = [rotary_interleaved, rotary_of_96, flat_norm_and_rotary, gate_quant
 MORE_FUSED += [gate_across_block_scales, four_bits_with_zero_points, levels_from_a_table, packed_weights_on_the_left]
 MORE_FUSED += [weights_scaled_in_float32, quantised_experts, fp8_weights, two_layers, softmax_between_layers]
 MORE_FUSED += [layers_by_index, gate_of_four_bits, gate_of_two_scaled_weights]
+MORE_FUSED += [reshaped_norm_and_rotary, rotary_of_pairs]
 SPLIT = {
     two_wide_layers: "would compute it again",
     long_rows: "at most 256 columns",
