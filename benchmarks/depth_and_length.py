@@ -2,7 +2,7 @@
 
     python -m benchmarks.depth_and_length
 
-It needs no GPU. Each case runs in a process of its own, under a cap on memory.
+It needs no GPU, and writes docs/api.md. Each case runs in a process of its own, under a cap on memory.
 """
 
 import argparse
@@ -11,11 +11,13 @@ import resource
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tvm import te, tirx
 
 import tirlower
+from benchmarks import pages
 from benchmarks.lowering_time import THREADS, kernel
 from tirlower import schedules
 from tirlower.ir.nodes import find, with_body
@@ -83,42 +85,42 @@ def too_much_unrolled(trips: int) -> tirx.PrimFunc:
     return kernel(f"for i in T.unroll({trips}):\n    acc[0] = acc[0] * i\n")
 
 
-CASES: dict[Callable[[int], tirx.PrimFunc], tuple[int, ...]] = {
-    divergent_branches: (6, 18, 60),
-    loops_of_unknown_length: (6, 18, 60),
-    loops_that_index_memory: (6, 18, 60),
-    epilogue_chain: (20, 60, 200, 2000),
-    epilogue_that_reuses: (20, 60, 200),
-    too_many_levels: (MAX_NESTING + 1, 10 * MAX_NESTING),
-    too_long_an_expression: (MAX_EXPRESSION_DEPTH + 1, 4 * MAX_EXPRESSION_DEPTH),
-    too_much_unrolled: (MAX_NODES, 1000 * MAX_NODES),
+CASES: dict[str, tuple[Callable[[int], tirx.PrimFunc], tuple[int, ...]]] = {
+    "Nested divergent branches, with a hazard in each": (divergent_branches, (6, 18, 60)),
+    "Nested loops of unknown length, likewise": (loops_of_unknown_length, (6, 18, 60)),
+    "Nested loops whose counters index shared memory": (loops_that_index_memory, (6, 18, 60)),
+    "Steps of an epilogue": (epilogue_chain, (20, 60, 200, 2000)),
+    "The same, each using its input twice": (epilogue_that_reuses, (20, 60, 200)),
+    "Levels of branches": (too_many_levels, (MAX_NESTING + 1, 10 * MAX_NESTING)),
+    "Depth of an expression": (too_long_an_expression, (MAX_EXPRESSION_DEPTH + 1, 4 * MAX_EXPRESSION_DEPTH)),
+    "Trips of an unrolled loop": (too_much_unrolled, (MAX_NODES, 1000 * MAX_NODES)),
 }
 
 
-def measure(make: Callable[[int], tirx.PrimFunc], size: int) -> None:
+def measure(make: Callable[[int], tirx.PrimFunc], size: int) -> str:
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + CAP_BYTES,) * 2)
     warnings.simplefilter("ignore", tirlower.TirlowerWarning)
     func = make(size)
-    start, before, outcome = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "lowered"
+    start, before, outcome = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, ""
     try:
         tirlower.lower(schedules.auto(func) if make.__name__.startswith("epilogue") else func)
     except tirlower.ScheduleError:
-        outcome = "refused"
+        outcome = "refused in "
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"{make.__name__:<26}{size:>10}{outcome:>9}{time.process_time() - start:>8.2f}{grown:>10.0f}", flush=True)
+    return f"{size:,}: {outcome}{time.process_time() - start:.2f} s, {grown:.0f} MiB"
+
+
+def in_a_new_process(make: Callable[[int], tirx.PrimFunc], size: int) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(measure, make, size).result()
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    print(f"{'input':<26}{'size':>10}{'':>9}{'CPU s':>8}{'more MiB':>10}", flush=True)
-    for make, sizes in CASES.items():
-        for size in sizes:
-            process = multiprocessing.get_context("fork").Process(target=measure, args=(make, size))
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise SystemExit(f"{make.__name__} of {size} ended with status {process.exitcode}")
+    rows = [[name, "; ".join(in_a_new_process(make, n) for n in sizes)] for name, (make, sizes) in CASES.items()]
+    table = pages.table(["Input", "How many: CPU time to lower, and the growth of the process"], rows)
+    pages.publish(pages.DOCS / "api.md", f"{pages.processor()}\n\n{table}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 python -m benchmarks.lowering_time
 
-Each shape of kernel is built at the size of the largest test case, and at multiples of it.
+Each shape of kernel is built at the size of the largest test case, and at multiples of it. It writes
+docs/synchronisation.md.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 import tirlower
+from benchmarks import pages
 from tests.cases.catalogue import NAMES, Case
 from tirlower.analysis.effects import accesses
 from tirlower.ir.nodes import find
@@ -45,7 +47,12 @@ def scans(count: int) -> str:
     return "".join(f"if tx >= {step}:\n    S[tx] = S[tx] + S[tx - {step}]\n" for step in steps)
 
 
-SHAPES: list[Callable[[int], str]] = [exchanges, private_slots, loops, scans]
+SHAPES: dict[str, Callable[[int], str]] = {
+    "A barrier for every access": exchanges,
+    "Interleaved private slots, no barrier": private_slots,
+    "Many loops of unknown length": loops,
+    "Scan steps that must all be split": scans,
+}
 
 
 def kernel(body: str) -> tirx.PrimFunc:
@@ -79,26 +86,18 @@ def synchronise(mod: ir.IRModule) -> ir.IRModule:
     return InjectProxyFences()(ThreadSync()(mod))
 
 
+def costs(func: tirx.PrimFunc) -> str:
+    count = count_accesses(ready := before_thread_sync(func))
+    return f"{1e3 * seconds(synchronise, ready) / count:.2f} / {1e3 * seconds(tirlower.lower, func) / count:.2f}"
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--base", type=int, help="accesses at the smallest size (default: count the largest case's)")
-    parser.add_argument("--factors", type=int, nargs="+", default=[1, 3, 10])
-    options = parser.parse_args()
-    base = options.base
-    if base is None:
-        base, largest = max((count_accesses(Case(name).compile(before_thread_sync)), name) for name in NAMES)
-        print(f"The largest case is {largest}, with {base} shared accesses.")
-    print(f"{'kernel':<15}{'accesses':>9}{'sync, s':>10}{'ms/access':>11}{'lowering, s':>13}{'ms/access':>11}")
-    for shape in SHAPES:
-        for factor in options.factors:
-            func = kernel(shape(base * factor))
-            ready = before_thread_sync(func)
-            count, ours, whole = count_accesses(ready), seconds(synchronise, ready), seconds(tirlower.lower, func)
-            print(
-                f"{shape.__name__:<15}{count:>9}{ours:>10.2f}{1e3 * ours / count:>11.2f}"
-                f"{whole:>13.2f}{1e3 * whole / count:>11.2f}",
-                flush=True,
-            )
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    largest = max(count_accesses(Case(name).compile(before_thread_sync)) for name in NAMES)
+    sizes = [largest * factor for factor in (1, 3, 10)]
+    rows = [[name, *(costs(kernel(shape(size))) for size in sizes)] for name, shape in SHAPES.items()]
+    table = pages.table(["Kernel", *(f"{size:,} accesses" for size in sizes)], rows)
+    pages.publish(pages.DOCS / "synchronisation.md", f"{pages.processor()}\n\n{table}")
 
 
 if __name__ == "__main__":

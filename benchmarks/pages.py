@@ -3,12 +3,14 @@
 import argparse
 import importlib.metadata
 import json
+import platform
 import re
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+DOCS = Path(__file__).parent.parent / "docs"
 _PACKAGES = (
     "torch",
     "apache-tvm",
@@ -28,6 +30,12 @@ def setting() -> str:
     installed = {each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     return f"{card}, driver {driver}, {versions}."
+
+
+def processor() -> str:
+    """The setting of a figure that needs no GPU."""
+    (name, *_) = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    return f"One core of {name}, Python {platform.python_version()}."
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
