@@ -19,7 +19,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tirlower.hardware import MMA_ROWS
-from tirlower.ir.nodes import dtype_of, rewrite, substitute
+from tirlower.ir.nodes import constant, dtype_of, rewrite, substitute
 from tirlower.ir.scalars import assign
 from tirlower.schedules.dtypes import FLOAT32
 from tirlower.schedules.gemm.nests import NestWriter, Side
@@ -49,7 +49,7 @@ class DecodingTrip:
         product, choice, writer, i, j, k = self._product, self._choice, self._writer, self._i, self._j, self._k
         plain, evict = (product.a, choice.evict_a) if choice.swap else (product.b, choice.evict_b)
         run = min(choice.tile_k, product.scale_depth) if choice.promote else choice.tile_k
-        part, across = min(run, decoded_part(choice.promote)), Side(product.decoded_axes[1], j, choice.mma_columns)
+        part, across = min(run, int(decoded_part(choice))), Side(product.decoded_axes[1], j, choice.mma_columns)
         count = min(2, choice.tile_k // part * len(self._accs))
         held = [
             writer.allocate("decoded", [choice.mma_rows, part], product.operand_type, "local") for _ in range(count)
@@ -112,4 +112,4 @@ def for_planner(product: Product) -> Decoded | None:
         return are_staged * sum(window.nbytes for window in windows)
 
     sizes = tuple(map(staged_bytes, DECODED_DEPTHS))
-    return Decoded(decoding.of_b, sizes, decoding.scale is not None, len(product.decodings))
+    return Decoded(decoding.of_b, sizes, decoding.scale is not None, constant(product.k) or 1, len(product.decodings))

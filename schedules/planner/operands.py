@@ -10,18 +10,20 @@ import numpy as np
 
 from tirlower.hardware import MMA_ROWS, SWIZZLE_SPANS
 
-DECODED_DEPTHS = (64, 128, 256, 512)
+DECODED_DEPTHS = (64, 128, 256, 512, 1024)
 CHAINED_DEPTHS = (16, 32, 64, 128, 192, 256)
 CHAINED_SLOTS = 2  # for the second product's weights
 OPERAND_BYTES = 2
 INNER_DEPTH = SWIZZLE_SPANS[0] // OPERAND_BYTES  # of a step of the first product
 
+_LEAST_PART, _MOST_PART = 64, 256
 _SLACK_BYTES = 512  # a slot's barriers, and the alignment of its several tiles
 _LEAST_MMA_CYCLES, _MMA_CYCLES_PER_COLUMN = 16.0, 0.5  # of one instruction with its left operand in registers
 _DECODE_CYCLES = 2.9  # for one term of 64 rows
 _OVERLAP, _OVERLAP_ALONE = 2.3, 1.8  # the p of the p-norm of decoding and multiplying, with and without two warpgroups
 _TRIP_CYCLES = 200.0  # a trip ends with nothing in flight
 _SHALLOW_PACE = 1.06
+_MASKED_PACE = 1.5  # of decoding, by its count of instructions
 _INNER_BYTES_PER_CYCLE = 60.0
 _INNER_EPILOGUE_CYCLES = 4.0  # for one column of 64 rows
 
@@ -33,7 +35,8 @@ class Decoded:
     swap: bool  # they are B
     packed_bytes: tuple[int, ...]  # what a stage holds for 64 rows at each of DECODED_DEPTHS, or 0 if none can
     promote: bool  # scales multiply the sums of its parts
-    sections: int = 1  # such weights, each with sums of its own for the whole tile
+    whole_depth: int  # a tile_k that does not divide this reaches past K, and so masks its terms
+    sections: int  # such weights, each with sums of its own for the whole tile
 
     # Measured, neither gains anything, and a box of scales has too few rows to share out.
     by_default: ClassVar[dict[str, Any]] = {"cluster_m": 1, "cluster_n": 1, "ping_pong": False}
@@ -50,7 +53,7 @@ class Decoded:
     def held_columns(self, choice: Any) -> int:
         """Its registers, as columns of an accumulator."""
         other_sums = (self.sections - 1) * (1 + self.promote) * choice.mma_columns
-        return int(min(choice.tile_k * self.sections // 2, decoded_part(self.promote)) + other_sums)
+        return int(min(choice.tile_k * self.sections // 2, decoded_part(choice)) + other_sums)
 
     def objection(self, choice: Any) -> str | None:
         is_split = self.sections > 1 and choice.batched_parts > 1
@@ -65,6 +68,7 @@ class Decoded:
 
     def step_cycles(self, choice: Any) -> Any:
         decoding = choice.mma_rows // MMA_ROWS * choice.tile_k * _DECODE_CYCLES
+        decoding = decoding * np.where(self.whole_depth % choice.tile_k, _MASKED_PACE, 1.0)
         multiplying = _mma_cycles(choice, choice.mma_columns, choice.tile_k)
         p = np.where(choice.warpgroups > 1, _OVERLAP, _OVERLAP_ALONE)
         exposed = np.where(choice.warpgroups > 1, np.minimum(decoding / multiplying, 1) ** 2, 1) * _TRIP_CYCLES
@@ -107,9 +111,13 @@ class Chained:
         return inner * _ring_pace(choice) + between + _mma_cycles(choice, choice.tile_n, choice.tile_k)
 
 
-def decoded_part(promote: bool) -> int:
-    """So many terms are decoded at a time. A promotion waits for its product, so the next part should be short."""
-    return 64 if promote else 128
+def decoded_part(choice: Any) -> Any:
+    """So many terms are decoded at a time. Each part starts with a wait for shared memory, so long ones are best.
+
+    But a promotion waits for its product, which only the next part can hide.
+    """
+    longest = np.where(choice.promote, _LEAST_PART, np.clip(choice.tile_k // 2, 2 * _LEAST_PART, _MOST_PART))
+    return np.minimum(choice.tile_k, longest)
 
 
 def computed_from_json(fields: dict[str, Any]) -> Decoded | Chained:

@@ -199,6 +199,8 @@ class Space:
 
     def _widths(self, extent: float) -> list[int]:
         step = math.lcm(16 * self.problem.sections, self.problem.column_period, self.problem.reduced_span or 1)
+        if self.problem.computed and self.problem.computed.swap and extent <= hardware.MMA_COLUMN_STEP:
+            return [hardware.MMA_COLUMN_STEP]  # beside packed weights, rows of padding would fill much of a stage
         covering = min((width for width in _MMA_COLUMNS if width >= extent and width % step == 0), default=256)
         return [width for width in _MMA_COLUMNS if width <= max(covering, self.wanted.get("store_columns", 0))]
 
