@@ -60,6 +60,13 @@ _FUNCTIONS = {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(d + 1.0f));
   return 1.0f - 2.0f * d;
 }""",
+    # 1 - 2^p(|x|), to a relative error of 1e-4. p is a minimax fit of log2(erfc) up to 4, and keeps falling past that.
+    "tirlower_fast_erf": """float NAME(float x) {
+  float a = fabsf(x), d;
+  float p = (((-0.0019705426f * a + 0.025030302f) * a - 0.1423442f) * a - 0.9208313f) * a - 1.627789f;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(p * a));
+  return a < 0.015625f ? 1.1283792f * x : copysignf(1.0f - d, x);
+}""",
     # For x >= 1. The scaling keeps the instruction's result out of the subnormals, which it flushes.
     "tirlower_fast_reciprocal": """float NAME(float x) {
   float d;

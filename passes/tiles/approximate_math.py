@@ -2,10 +2,10 @@
 
     bfloat16(x / (1 + exp(-x)))      ->      bfloat16(x * fast_reciprocal(1 + __expf(-x)))
 
-The library's tanh, exp and division spend most of their instructions on the last bits of a float32, and those
+The library's tanh, erf, exp and division spend most of their instructions on the last bits of a float32, and those
 instructions idle the tensor cores. Only float32 operations change, and each only as far as all its uses allow, through
-local tiles too. The fast exp and division are within a few float32 ulps over the whole range. The fast tanh is only
-about as fine as a float16, so it is used only where nothing but sums and products lie between it and the rounding.
+local tiles too. The fast exp and division are within a few float32 ulps over the whole range. The fast tanh and erf are
+only about as fine as a float16, so they are used only where just sums and products lie between them and the rounding.
 """
 
 import enum
@@ -137,6 +137,8 @@ class _Cheapener:
                 return _fast(FAST_EXP2, x if name == "exp2" else tirx.Mul(x, tirx.const(math.log2(math.e), "float32")))
             case "tanh" if need is Need.ROUNDED:
                 return _fast("__tanhf", x)
+            case "erf" if need is Need.ROUNDED:
+                return _fast("tirlower_fast_erf", x)
             case "tanh" if need is Need.EXPONENT:
                 return _fast("tirlower_fast_tanh", x)
             case "exp" if need <= Need.MAGNIFIED:

@@ -16,6 +16,7 @@ FORMULAS = {
     "T.float32(3) / X": lambda x: torch.full_like(x, 3) / x,
     "T.exp(X)": torch.exp,
     "T.tanh(X)": torch.tanh,
+    "T.erf(X)": torch.erf,
     "T.exp(T.tanh(X) * T.float32(50))": lambda x: (x.tanh() * 50).exp(),
 }
 

@@ -20,11 +20,15 @@ def approximated(expression, dtype="float16"):
         (f"T.if_then_else(i < j, {X} / T.exp({X}), {X})", ["__expf", "fast_divide"]),
         (f"{X} / (T.float32(1) + T.tanh({X}))", ["fast_divide"]),
         (f"T.exp(T.tanh({X}) * T.float32(50))", ["__expf"]),
+        (f"T.erf({X}) * {X}", ["fast_erf"]),
+        (f"{X} / T.erf({X})", ["fast_divide"]),
     ],
 )
 def test_functions_under_a_16_bit_rounding_become_fast(expression, fast):
     text = str(approximated(expression)[1].body)
-    assert [name for name in ("__expf", "fast_divide", "fast_reciprocal", "__tanhf") if name in text] == fast
+    assert [
+        name for name in ("__expf", "fast_divide", "fast_reciprocal", "__tanhf", "fast_erf") if name in text
+    ] == fast
 
 
 def test_a_float32_result_is_left_exact():

@@ -104,6 +104,7 @@ _FUNCTIONS |= {
     for extern, name in {
         "__expf": "exp",
         "__tanhf": "tanh",
+        "tirlower_fast_erf": "erf",
         "__fdividef": "cuda.fdividef",
         **{f"{name}f": name for name in ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "pow")},
     }.items()
