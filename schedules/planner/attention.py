@@ -22,7 +22,7 @@ _TILINGS = {
     64: [_Tiling(192, 128, 540, 110), _Tiling(128, 128, 433, 50)],
     96: [_Tiling(192, 96, 600, 180), _Tiling(128, 128, 570, 150)],
     128: [_Tiling(128, 128, 660, 110)],
-    256: [_Tiling(128, 80, 770, 290), _Tiling(128, 64, 725, 125)],
+    256: [_Tiling(128, 64, 730, 125)],
 }
 HEAD_DIMS = tuple(_TILINGS)
 
@@ -44,6 +44,11 @@ def plan_attention(
         return tiling.queries * sum(_padded(keys, tiling.keys) + tiling.overhead for keys in seen) / tiling.tflops
 
     return min(_TILINGS[head_dim], key=time)[:2]
+
+
+def rescale_late(head_dim: int, queries: int) -> bool:
+    """It pays with two warpgroups. A wider accumulator gains more from SkipUnitScales, whose branch is better early."""
+    return head_dim <= 128 and queries == 2 * MMA_ROWS
 
 
 def plan_parts(tiles: int, keys: int, head_dim: int) -> int:
