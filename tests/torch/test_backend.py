@@ -148,7 +148,7 @@ def test_twenty_steps_with_experts_follow_torch_s_loss():
     assert ours[-1] < ours[0] / 3
     assert ours == pytest.approx(theirs, rel=0.03)
     ran = {(each.operation.partition("(")[0], "backward" in each.where) for each in account() if each.taken}
-    assert ran == {("addmm", False), ("grouped_mm", False), ("mm", True)}
+    assert ran == {("addmm", False), ("grouped_mm", False), ("grouped_mm", True), ("mm", True)}
 
 
 def heads(length, count=2):

@@ -50,25 +50,36 @@ class _Differentiable(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         a, b, offsets = ctx.saved_tensors
-        gradient, wanted = gradient.to(a.dtype), enumerate(ctx.needs_input_grad)
-        return tuple(_GRADIENT(gradient, a, b, offsets, at == 1) if is_wanted else None for at, is_wanted in wanted)
+        gradient, (needs_a, needs_b, *_) = gradient.to(a.dtype), ctx.needs_input_grad
+        of_a = grouped_untransposed(gradient, b, offsets) if needs_a else None
+        return of_a, _OUTER_SUM(gradient, a, offsets) if needs_b else None, None, None, None, None
 
 
-def _run_gradient(gradient: Any, a: Any, b: Any, offsets: Any, of_b: bool) -> torch.Tensor:
-    if not gradient.numel() or not a.numel():
-        return _fake_gradient(gradient, a, b, offsets, of_b).zero_()
-    rows, index = (aligned(gradient), "rows"), (offsets.contiguous(),)
-    if of_b:
-        out = b.new_empty(b.shape)
-        operators.run_tiles(grouped_gradients.of_weights, [rows, (aligned(a), "rows"), index, (out,)])
-    else:
-        out = a.new_zeros(a.shape)
-        operators.run_tiles(grouped_gradients.of_rows, [rows, (aligned(b),), index, (out, "rows")])
+def _run_untransposed(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """a[row] @ b[its group], with b stored [groups, K, N]. Rows in no group are zero."""
+    out = _fake_untransposed(a, b, offsets).zero_()
+    if out.numel() and b.numel():
+        tensors = [(aligned(a), "rows"), (aligned(b),), (offsets.contiguous(),), (out, "rows")]
+        operators.run_tiles(grouped_gradients.of_rows, tensors)
     return out
 
 
-def _fake_gradient(gradient: Any, a: Any, b: Any, offsets: Any, of_b: bool) -> torch.Tensor:
-    return a.new_empty(b.shape if of_b else a.shape)
+def _fake_untransposed(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return a.new_empty((a.shape[0], b.shape[2]))
+
+
+def _run_outer_sum(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """a[rows].T @ b[rows], for the rows of each group."""
+    out = _fake_outer_sum(a, b, offsets)
+    if not a.numel() or not out.numel():
+        return out.zero_()
+    tensors = [(aligned(a), "rows"), (aligned(b), "rows"), (offsets.contiguous(),), (out,)]
+    operators.run_tiles(grouped_gradients.of_weights, tensors)
+    return out
+
+
+def _fake_outer_sum(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return a.new_empty((offsets.shape[0], a.shape[1], b.shape[1]))
 
 
 def _run(
@@ -165,8 +176,9 @@ _OPERATOR = dispatch.register(
     _fake,
     autocast=2,
 )
-_GRADIENT = dispatch.register(
-    "grouped_gemm_backward(Tensor gradient, Tensor a, Tensor b, Tensor offsets, bool of_b) -> Tensor",
-    _run_gradient,
-    _fake_gradient,
+grouped_untransposed = dispatch.register(
+    "grouped_untransposed(Tensor a, Tensor b, Tensor offsets) -> Tensor", _run_untransposed, _fake_untransposed
+)
+_OUTER_SUM = dispatch.register(
+    "grouped_outer_sum(Tensor a, Tensor b, Tensor offsets) -> Tensor", _run_outer_sum, _fake_outer_sum
 )

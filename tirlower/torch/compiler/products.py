@@ -33,6 +33,7 @@ from tirlower.torch.compiler.nodes import (
     value_of,
 )
 from tirlower.torch.epilogue import STORE, as_text
+from tirlower.torch.grouped import grouped_untransposed
 
 _DENSE = (aten.mm.default, aten.addmm.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
@@ -182,15 +183,20 @@ def _take_grouped(node: fx.Node) -> None:
     given = dict(zip(("a", "b", "offs", "bias", "out_dtype"), node.args, strict=False)) | node.kwargs
     a, b = value_of(given["a"]), value_of(given["b"])
     check_operands(a, b)
+    if (a.ndim, b.ndim) == (2, 2):
+        raise Left("torch's kernel is as fast for the gradient of the groups' weights")
     if (a.ndim, b.ndim) != (2, 3) or given.get("bias") is not None or given.get("out_dtype") not in (None, a.dtype):
         raise Left("only groups of rows, each with a matrix of its own and no bias, have a kernel")
-    if not (is_contiguous(a) and is_contiguous(b.mT)):
-        raise Left("the grouped kernel needs the depth contiguous in both operands")
+    if not is_contiguous(a) or not (is_contiguous(b) or is_contiguous(b.mT)):
+        raise Left("the rows are not contiguous, or the matrices are neither contiguous nor transposed")
     _check_widths(*map(fixed, b.shape[1:]))
     if fixed(b.shape[0]) is None:
         raise Left("the number of groups is symbolic")
     decide(node, True, "with no epilogue")
-    weights = insert(node, aten.permute.default, given["b"], [0, 2, 1])
-    arguments = (given["a"], weights, given["offs"], None, None, "offsets")
-    node.replace_all_uses_with(insert(node, torch.ops.tirlower.grouped_gemm.default, *arguments))
+    if is_contiguous(b.mT):
+        weights = insert(node, aten.permute.default, given["b"], [0, 2, 1])
+        arguments = (given["a"], weights, given["offs"], None, None, "offsets")
+        node.replace_all_uses_with(insert(node, torch.ops.tirlower.grouped_gemm.default, *arguments))
+    else:
+        node.replace_all_uses_with(insert(node, grouped_untransposed, given["a"], given["b"], given["offs"]))
     node.graph.erase_node(node)
