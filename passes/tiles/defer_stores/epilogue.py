@@ -50,7 +50,8 @@ class Epilogue:
     input: Input | None
 
 
-def find_epilogue(body: tirx.Stmt) -> Epilogue:
+def find_main_loop(body: tirx.Stmt) -> tuple[tirx.For, list[tirx.Stmt]]:
+    """And the steps that follow it."""
     tiles = [stmt for stmt in find(body, tirx.AttrStmt) if stmt.attr_key == TILE]
     if not tiles:
         raise Immovable("the kernel is not persistent, so there is no next tile", "Ask for persistence too")
@@ -58,10 +59,14 @@ def find_epilogue(body: tirx.Stmt) -> Epilogue:
     loop = next(filter(_is_main_loop, steps), None)
     if loop is None or constant(loop.min) != 0:
         raise Immovable("the tile has no main loop that counts from zero")
-    tail = sequence(steps[steps.index(loop) + 1 :])
+    return loop, steps[steps.index(loop) + 1 :]
+
+
+def find_epilogue(body: tirx.Stmt, loop: tirx.For, tail: tirx.Stmt) -> Epilogue:
     stores = [step for step in leaves(body) if writes_tensor(step)]
     if len(stores) != 1 or stores[0] not in leaves(tail):
-        raise Immovable("the tile does not end in exactly one store")
+        remedy = "Copy the accumulator to a 16-bit local tile, and make every store from that"
+        raise Immovable("the tile does not end in exactly one store", remedy)
 
     (store,) = stores
     (neighbours,) = (steps for steps in scopes(tail) if store in steps)

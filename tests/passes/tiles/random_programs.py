@@ -52,8 +52,12 @@ class Program:
         self.tiles, self.loops, self.count, self.budget = [], [], 0, rng.choice([2, 2, 3, 3, 4, 8])
         self.sums = [f"acc{n}" for n in range(rng.choice([1, 1, 2, 2, 3]))]
         self.shape = f"{self.rows}, {WIDTH}"
-        body = self.block([], [])
-        body += [line for tile in self.sums if rng.random() < 0.8 for line in self.store([], f"{tile}[i, j]")]
+        self.rounds_first = seed % 10 == 9
+        if self.rounds_first:
+            body = self.rounded_and_stored()
+        else:
+            body = self.block([], [])
+            body += [line for tile in self.sums if rng.random() < 0.8 for line in self.store([], f"{tile}[i, j]")]
         if not any("O" in line for line in self.tensors):
             body += self.store([], "acc0[i, j]")
         if any("v0" in line or "v1" in line for line in body):
@@ -164,6 +168,25 @@ class Program:
         copy = f"copy i, j in {self.shape}: {cut}{place} = {staging}[i, j]"
         return [self.each(f"{staging}[i, j] = {value}"), copy]
 
+    def rounded_and_stored(self):
+        """A main loop, and then loads and stores that DeferStores can move."""
+        rng, loop, trip = self.rng, self.fresh("k"), []
+        self.loops.append(loop)
+        self.product([loop], [], trip, left=self.load("a", [loop], [], trip), target="acc0")
+        lines = [
+            f"for {loop} in range({rng.choice(['3', '2', 'I[y]', 'I[x] + 1'])}):",
+            *(f"    {line}" for line in trip),
+        ]
+        self.tiles.append(f"kept = local.float16({self.shape})")
+        lines.append(self.each(f"kept[i, j] = f16({clamp('acc0[i, j]', 9)})"))
+        for _ in range(rng.randint(2, 3)):
+            counters, steps = [self.fresh("k")] * (rng.random() < 0.5), []
+            term = f"f32({self.load('a', counters, [], steps)}[i, j])" if rng.random() < 0.5 else "T.float32(1)"
+            steps += self.store(counters, f"f32(kept[i, j]) - {term}")
+            self.loops += counters
+            lines += [f"for {counters[0]} in range(2):", *(f"    {step}" for step in steps)] if counters else steps
+        return lines
+
     def block(self, counters, loaded, depth=0):
         rng, lines, loaded = self.rng, [], list(loaded)
         for _ in range(rng.randint(1, 3) if depth else rng.choice([1, 1, 2, 3])):
@@ -270,6 +293,8 @@ class Program:
             asked["cluster"] = {rng.choice("xy"): 2}
         if self.loops and rng.random() < 0.15:
             asked["behind"] = {rng.choice(self.loops): [rng.choice([*self.sums, "v0"])]}
+        if self.rounds_first:
+            return asked | {"defer_stores": True, "persist": {"y": 1}, "specialize": rng.choice([0, 1, 1])}
         return asked | {"defer_stores": rng.random() < 0.2, "stream_k": rng.choice([0, 0, 3])}
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from tvm import te, tirx
 
@@ -51,6 +53,48 @@ def test_a_tile_whose_main_loop_has_no_trips_stores_what_is_held(name):
     sch = schedule(p.RIGHT[name].replace("for k in range(3)", "for k in range(I[y + x])"), **ASKED)
     assert through("DeferStores", sch)[2] == ""
     assert_keeps_its_meaning(sch)
+
+
+KEEP = p.each("p[i, j] = f16(acc[i, j])")
+AFTER_ROUNDING = [
+    p.FIRST_ROW,
+    p.under(
+        "for half in range(2):",
+        "copy i, j in 64, 32: r[i, j] = R[y * 64 + i, x * 64 + half * 32 + j]",
+        "reduce i, j in 64, 32: row[i] = row[i] + f32(p[i, half * 32 + j]) * f32(r[i, j])",
+        "each i, j in 64, 32: c[i, j] = p[i, half * 32 + j] - r[i, j]",
+        "copy i, j in 64, 32: C[y * 64 + i, x * 64 + half * 32 + j] = c[i, j]",
+    ),
+    "each i in 64: C[192 + y * 64 + i, x] = f16(row[i])",
+]
+
+
+def rounded_first(*lines, trips="3"):
+    text = re.sub(r"([cr] = shared.float16\(64), 64", r"\1, 32", p.program(*lines))
+    return schedule(text.replace("C = float16(192", "C = float16(384").replace("range(3)", f"range({trips})"), **ASKED)
+
+
+@pytest.mark.parametrize("trips", ["3", "I[y + x]"])
+def test_all_that_follows_the_schedule_s_own_rounding_moves(trips):
+    sch = rounded_first(p.PRODUCT, KEEP, *AFTER_ROUNDING, trips=trips)
+    _, after, remarks = through("DeferStores", sch)
+    assert ([len(op.find(main_loop(after))) for op in (TileStore, ChannelWait)], remarks) == ([2, 3], "")
+    assert_keeps_its_meaning(sch)
+
+
+@pytest.mark.parametrize(
+    ("lines", "why"),
+    [
+        ([p.FIRST_ROW, p.PRODUCT, KEEP, *AFTER_ROUNDING[1:]], "the next tile would overwrite row"),
+        (
+            [p.PRODUCT, KEEP, "n[0] = I[x]", *(line.replace(", x]", ", x + 3 * n[0]]") for line in AFTER_ROUNDING)],
+            "scalar",
+        ),
+    ],
+)
+def test_it_stays_if_the_next_tile_would_change_what_it_reads(lines, why):
+    before, after, remarks = through("DeferStores", rounded_first(*lines))
+    assert same(before, after) and why in remarks
 
 
 def test_a_product_that_is_rounded_before_its_residual_leaves_the_wgmmas_overlapped():
