@@ -64,11 +64,8 @@ def test_the_readme_s_code_multiplies(checkout):
     assert c == pytest.approx(a @ b.T, rel=1e-2, abs=1e-2)
 
 
-NOT_YET = {"experts", "grouped-gemm"}
-
-
 @pytest.mark.filterwarnings("ignore::tirlower.TirlowerWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if page.stem not in NOT_YET], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.stem)
 def test_a_page_s_code_runs_and_passes_its_own_assertions(page, checkout):
     if "import torch" in page.read_text(encoding="utf-8"):
         pytest.importorskip("torch")

@@ -11,12 +11,16 @@ Only g and u are kept from the forward pass.
 from collections.abc import Callable
 from typing import Any
 
+from tirlower.hardware import MMA_ROWS
 from tirlower.schedules import tiles
 from tirlower.schedules.experts.forward import expert_tile
 from tirlower.schedules.experts.tiling import Tiling
 
 # The gate's value, and its derivatives by its two arguments.
 GateWithSlopes = Callable[[tiles.Tile, tiles.Tile], tuple[Any, Any, Any]]
+
+_CHUNK = 32  # columns at a time: the epilogue has two inputs and three outputs
+_STORED_ROWS = 64  # of a transposed result at a time, which leaves shared memory for another stage
 
 
 @tiles.kernel
@@ -47,8 +51,9 @@ def through_gate(
         return tiles.where((pairs >= 0)[:, None], tile * share[:, None], 0)
 
     of_share = tiles.zeros(tiling.height)
-    for chunk in tiles.range(tiling.width // tiling.chunk, stages=tiling.chunk_stages):
-        part = tiles.block(chunk, tiling.chunk)
+    length = _CHUNK if tiling.height <= 2 * MMA_ROWS else _CHUNK // 2  # three warpgroups have fewer registers each
+    for chunk in tiles.range(tiling.width // length, stages=2):
+        part = tiles.block(chunk, length)
         columns = n * tiling.width + part
         gated, *slopes = gate(*[saved[rows, half, columns].astype("float32") for half in (0, 1)])
         gated = gated.astype(saved.dtype).copy()  # as the forward pass rounded it, which lets the gate be fast
@@ -66,15 +71,15 @@ def sum_over_rows(
 ) -> None:
     """out[expert] = the sum of outer(by_token[token], by_row[row]) over its rows, or that transposed."""
     counts = tiles.cdiv(by_token.shape[1], tiling.height), tiles.cdiv(by_row.shape[1], tiling.width)
-    expert, m, n = tiles.grid(out.shape[0], *counts, **tiling.requests)
+    expert, m, n = tiles.grid(out.shape[0], *counts, band=tiling.band, defer_stores=tiling.defer_stores)
     left, right, first = tiles.block(m, tiling.height), tiles.block(n, tiling.width), spans[expert, 0]
     total = tiles.zeros(tiling.height, tiling.width)
     for k in tiles.range(tiles.cdiv(spans[expert, 1], tiling.depth), stages=tiling.stages):
         rows = tiles.span(first + k * tiling.depth, tiling.depth)
         total += by_token[sources[rows] // top_k, left].T @ by_row[rows, right]
     if transposed:
-        for chunk in tiles.range(tiling.width // tiling.chunk):
-            part = tiles.block(chunk, tiling.chunk)
+        for chunk in tiles.range(tiling.width // _STORED_ROWS):
+            part = tiles.block(chunk, _STORED_ROWS)
             out[expert, n * tiling.width + part, left] = total[:, part].T
     else:
         out[expert, left, right] = total

@@ -18,7 +18,7 @@ _CHUNK = 64  # columns that go through the gate at a time, so that its intermedi
 def expert_tile(owners: Any, extent: int, tiling: Tiling) -> tuple[Any, ...]:
     """A grid over the rows and `extent` columns: this tile's expert, its rows, and its place in the grid."""
     counts = owners.shape[0], tiles.cdiv(extent, tiling.width)
-    m, n = tiles.grid(*counts, **tiling.requests)
+    m, n = tiles.grid(*counts, band=tiling.band, defer_stores=tiling.defer_stores)
     expert = owners[m]
     tiles.only_if(expert >= 0)
     return expert, tiles.block(m, tiling.height), m, n
@@ -52,14 +52,15 @@ def expand(
     if tiling.is_swapped:
         gated[rows, columns] = gate(*sums).T
         return
-    length = math.gcd(width, _CHUNK if saved is None else tiling.chunk)  # two outputs share the room of one
+    both = sums[0].astype(gated.dtype) if tiling.defer_stores else sums[0]  # which defers the gate too
+    length = math.gcd(width, _CHUNK if saved is None else _CHUNK // 2)  # two outputs share the room of one
     if saved is not None:
         for chunk in tiles.range(2 * width // length):
             part = tiles.span(n * width + chunk * length % width, length)
-            saved[rows, chunk * length // width, part] = sums[0][:, tiles.block(chunk, length)]
+            saved[rows, chunk * length // width, part] = both[:, tiles.block(chunk, length)]
     for chunk in tiles.range(width // length):
         part = tiles.block(chunk, length)
-        gated[rows, n * width + part] = gate(sums[0][:, part], sums[0][:, width + part])
+        gated[rows, n * width + part] = gate(both[:, part], both[:, width + part])
 
 
 @tiles.kernel

@@ -1,7 +1,7 @@
 """The tiles of each product of the layer, from the number of pairs that an expert can expect."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tirlower.hardware import MMA_ROWS
 
@@ -17,13 +17,6 @@ class Tiling(NamedTuple):
     stages: int | None = None
     band: int = 8
     defer_stores: bool = False
-    ping_pong: bool = False
-    chunk: int = 32  # columns that the epilogue takes at a time
-    chunk_stages: int = 2
-
-    @property
-    def requests(self) -> dict[str, Any]:
-        return {"band": self.band, "defer_stores": self.defer_stores, "ping_pong": self.ping_pong}
 
     @property
     def is_swapped(self) -> bool:
@@ -39,7 +32,9 @@ def height_for(pairs: int, experts: int, heights: tuple[int, ...]) -> int:
 
 def for_expanding(height: int) -> Tiling:
     """The width is that of the gate, and of the up projection beside it."""
-    return Tiling(height, 64, 128, 5) if height < MMA_ROWS else Tiling(height, 128 if height <= 128 else 96)
+    if height < MMA_ROWS:
+        return Tiling(height, 64, 128, 5)
+    return Tiling(height, 128 if height <= 128 else 96, defer_stores=height == 128)  # three warpgroups can hold nothing
 
 
 def for_contracting(height: int, width: int) -> Tiling:
@@ -54,11 +49,9 @@ def _least_wasteful(extent: int) -> int:
 
 
 def for_gate_gradient(height: int, width: int) -> Tiling:
-    if height > 2 * MMA_ROWS:
-        return Tiling(height, 128, chunk=16)  # three warpgroups have fewer registers each
-    return Tiling(height, _least_wasteful(width) if height > MMA_ROWS else 128)
+    return Tiling(height, _least_wasteful(width) if height == 128 else 128)
 
 
 def for_weight_gradient(width: int) -> Tiling:
     """The height is along the tensor that is gathered, and the depth along the rows."""
-    return Tiling(128, _least_wasteful(width), MMA_ROWS, defer_stores=True, chunk=64)
+    return Tiling(128, _least_wasteful(width), MMA_ROWS, defer_stores=True)
