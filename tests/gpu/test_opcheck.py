@@ -22,7 +22,7 @@ def grouped():
 
 
 def experts():
-    return layer(70, K, N, 4, 2, "uniform", device="cuda")
+    return layer(70, K, N, 8, 2, "uniform", device="cuda")
 
 
 def experts_backward(part):

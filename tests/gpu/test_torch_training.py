@@ -74,7 +74,7 @@ def test_twenty_steps_of_a_model_with_experts_follow_torch_s_loss():
     import tirlower.torch.transformers  # noqa: F401
 
     sizes = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 1, "head_dim": 64, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    sizes |= {"num_key_value_heads": 4, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     ids = torch.arange(4 * 64, device="cuda").view(4, 64).square() % 251
 
     def losses(wrap, **implementations):
