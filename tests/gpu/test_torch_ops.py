@@ -34,6 +34,18 @@ def test_layouts(layout):
     assert_close(matmul(a, b, expected_m=200), a.float() @ b.float())
 
 
+@pytest.mark.parametrize("types", [(torch.float8_e5m2, torch.float8_e4m3fn), (torch.int8, torch.int8)], ids=str)
+def test_a_scale_for_each_row_and_column(types):
+    a, b = (normal(2, 101, K) * 3).to(types[0]), (normal(2, N, K) * 3).to(types[1])
+    rows, columns = normal(2, 101, 2).float()[..., :1], normal(2, 1, N).float()
+    want = (a.float() @ b.float().mT) * rows * columns
+    assert_close(matmul(a, b.mT, rows, columns), want)
+    assert_close(matmul(a, b[0].T, rows, columns[0])[0], want[0])
+    ends = torch.tensor([101, 202], dtype=torch.int32, device="cuda")
+    got = grouped_gemm(a.flatten(0, 1), b, ends, rows.flatten(), columns[:, 0], mode="offsets", expected_m=100)
+    assert_close(got, want.flatten(0, 1))
+
+
 @pytest.mark.parametrize("scaling", ["tensor", "block"])
 def test_fp8(scaling):
     block = scaling == "block"

@@ -24,12 +24,12 @@ from tirlower.ir.remarks import remarks_of
 from tirlower.simulator import simulate
 
 
-def lowered_and_checked(func, **options):
+def lowered_and_checked(func, rows=ROWS, **options):
     sch = schedules.auto(func, **options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tirlower.TirlowerWarning)
         lowered = tirlower.lower(sch)
-    assert_right(func, lambda *arrays: simulate(lowered, *arrays, sm_count=2))
+    assert_right(func, lambda *arrays: simulate(lowered, *arrays, sm_count=2), rows)
     assert any("wgmma" in (callee(call) or "") for call in find(lowered, ir.Call))
     return lowered
 
@@ -46,7 +46,7 @@ def test_planned_with_no_remark(write):
 
 @pytest.mark.parametrize("write", SPLIT)
 def test_split_with_a_remark_that_says_why(write):
-    remarks = remarks_in(lowered_and_checked(function(write), expected_m=ROWS))
+    remarks = remarks_in(lowered_and_checked(function(write), 70, expected_m=ROWS))
     assert any(SPLIT[write] in remark.why for remark in remarks)
 
 
