@@ -60,7 +60,8 @@ class DecodingTrip:
         sections, turns = list(zip(product.decodings, self._accs, targets, strict=True)), itertools.cycle(held)
 
         loads, nests = self._stage_windows(), list[tirx.Stmt]()
-        for start in range(0, choice.tile_k, part):
+        starts = range(0, min(choice.tile_k, constant(product.k) or choice.tile_k), part)
+        for start in starts:
             depth = Side(product.axes.depth, k, part, start)
             copy, element = writer.operand(plain.source.name, plain, self._corner, across, depth, evict)
             loads.append(copy)
@@ -71,7 +72,7 @@ class DecodingTrip:
                     nests += [self._promote(decoding, acc, target, start - run)] if start else []
                     nests.append(writer.elementwise("clear", self._sums, assign(target[i, j], tirx.const(0, FLOAT32))))
                 nests.append(writer.multiply(target, tile[i, k], element, i, j, k, part))
-        return [*loads, *nests, *(self._promote(*each, choice.tile_k - run) for each in sections if choice.promote)]
+        return [*loads, *nests, *(self._promote(*each, starts[-1] // run * run) for each in sections if choice.promote)]
 
     def _stage_windows(self) -> list[tirx.Stmt]:
         product, choice, copies = self._product, self._choice, []

@@ -61,6 +61,8 @@ class Function:
                 [self.stage, self.chain, self.reduction, self.second_product, self.gate, self.rotation],
                 [4, 1, 2, 1, 1.5, 1.5 * (self.sizes["N"] == 32)],
             )[0]()
+        if sum(depth is not None for _, depth, _ in self.blocks) > 1:  # stream-K takes no full-tile input
+            self.config = self.config.replace("stream_k", "split_k=1")
         self.outputs()
 
     # Tensors
@@ -192,6 +194,9 @@ class Function:
         word, bits = rng.choice([("int32", 4), ("int32", 4), ("int16", 4), ("int8", 4), ("int8", 2), ("int8", 8)])
         size = int(word[3:])
         words = weights(size // bits, dtype=word, values=(-(2 ** (size - 1)), 2 ** (size - 1) - 1))
+        pitch = self.params[words.partition("[")[0]][0][-1]
+        if self.sizes.get(pitch, pitch) * size % 128:  # it will not be decoded, and that config may not suit it
+            self.config = "split_k=1"
         level = f"(T.Cast('int32', {words}) >> T.Cast('int32', vk % {size // bits} * {bits}) & 3)"
         zero = rng.choice(["1", f"(T.Cast('int32', {weights(32, dtype='int8')}) & 1)"])
         level = rng.choice([*[f"T.Cast('{dtype}', {level} - {zero})"] * 3, self.load((level, 4), dtype=dtype)])

@@ -67,11 +67,18 @@ class PairDecoder:
         return first * _twice(1) if self._is_shared(value) else first + second * _word(0x10000)
 
     def _chosen(self, choice: tirx.Select) -> ir.Expr | None:
+        """Both values are computed, so neither may count on the condition to keep a load in bounds."""
+        if not all(map(self._is_in_bounds, find([choice.true_value, choice.false_value], ir.TensorLoad))):
+            return None
         a, b = self._rounded(choice.true_value), self._rounded(choice.false_value)
         if a is None or b is None:
             return None
         low, high = (tirx.Select(self.at(choice.condition, n), _word(0xFFFF << 16 * n), _word(0)) for n in (0, 1))
         return a & (low | high) | b & ~(low | high)
+
+    def _is_in_bounds(self, load: ir.TensorLoad) -> bool:
+        sides = zip(load.indices, load.source.shape, strict=True)
+        return all(ops.RingSlot.match(at) or self.facts.holds(tirx.And(at >= 0, at < size)) for at, size in sides)
 
     def _is_exact(self, value: ir.Expr) -> bool:
         if isinstance(value, tirx.FloatImm):
