@@ -36,6 +36,10 @@ def test_fp8(tokens):
         check_fp8(layer(tokens, 2880, 768, 16, 4, routing, device="cuda"))
 
 
+def test_no_tokens():
+    check_gradients(layer(0, 72, 136, 3, 2, "uniform", device="cuda"))
+
+
 def test_the_gradients_of_a_grouped_product():
     check_grouped_gradients([0, 1135, 1135, 1140, 4000], 4100, 2880, 1000, "cuda")
 
@@ -68,6 +72,7 @@ def test_one_graph_serves_every_routing():
 
 if __name__ == "__main__":
     check_gradients(layer(200, 328, 136, 4, 2, "absent", device="cuda"))
+    check_forward(layer(200, 328, 136, 4, 2, "absent", device="cuda"))
     check_forward(layer(9, 328, 136, 4, 2, "absent", device="cuda"))
     check_fp8(layer(200, 336, 128, 4, 2, "absent", device="cuda"))
     print("all ran")
