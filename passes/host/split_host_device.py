@@ -13,6 +13,7 @@ from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import TILED
 from tirlower.ir.arena import storages
 from tirlower.ir.launches import is_kernel, launched_kernel
+from tirlower.ir.named_values import with_large_values_in_registers
 from tirlower.ir.nodes import find, is_shared, map_bodies, sequence, variables, with_body
 from tirlower.passes.base import Fact, LoweringPass
 from tirlower.passes.host._scalar_arguments import with_passable_scalars
@@ -26,9 +27,7 @@ class SplitHostDevice(LoweringPass):
     def transform_module(self, mod: tvm.IRModule) -> tvm.IRModule:
         hidden = HiddenAllocations()
         functions = {
-            name: hidden.hide(_allocate_inside_kernels(_mark_inside_kernels(with_passable_scalars(func))))
-            if isinstance(func, tirx.PrimFunc)
-            else func
+            name: hidden.hide(_prepared(func)) if isinstance(func, tirx.PrimFunc) else func
             for name, func in mod.functions.items()
         }
         split = tirx.transform.SplitHostDevice()(tvm.IRModule(functions, mod.attrs, mod.global_infos))
@@ -44,6 +43,12 @@ class SplitHostDevice(LoweringPass):
                 revealed = hidden.reveal(func)
                 functions[name] = revealed.with_attr(TILED, True) if name.name_hint in tiled else revealed
         return tvm.IRModule(functions, split.attrs, split.global_infos)
+
+
+def _prepared(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    for step in (with_passable_scalars, with_large_values_in_registers, _mark_inside_kernels, _allocate_inside_kernels):
+        func = step(func)
+    return func
 
 
 def _starts_kernel(stmt: tirx.Stmt) -> bool:

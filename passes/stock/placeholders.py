@@ -1,11 +1,12 @@
-"""Temporary edits that keep one of TVM's passes from mishandling a buffer, and their undoing."""
+"""Temporary edits that keep one of TVM's passes from mishandling a buffer or a value, and their undoing."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tvm import ir, tirx
 
-from tirlower.ir.nodes import callee, find, is_shared, rewrite, sequence
+from tirlower.ir.nodes import callee, find, is_shared, mapped, rewrite, sequence
+from tirlower.ir.sealing import LARGE_VALUE
 
 _TOUCH = "tirlower_touch"
 _HIDDEN = "tirlower_hidden_allocation"
@@ -56,6 +57,30 @@ class HiddenAllocations:
         if not self._annotations:
             return func
         return func.with_body(rewrite(func.body, (tirx.DeclBuffer, tirx.Evaluate), restore))
+
+
+class HiddenValues:
+    """Puts a number in place of each large sealed value, for a pass that follows names whatever they stand for."""
+
+    def __init__(self) -> None:
+        self._values: list[ir.Expr] = []
+
+    def hide(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        def number(call: ir.Call) -> ir.Expr:
+            if not call.op.same_as(LARGE_VALUE):
+                return call
+            self._values.append(call.args[0])
+            return ir.Call(call.op, [tirx.const(len(self._values) - 1, "int32")], ret_ty=call.ty)
+
+        return func.with_body(mapped(func.body, (ir.Call, number)))
+
+    def reveal(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        def restore(call: ir.Call) -> ir.Expr:
+            if not call.op.same_as(LARGE_VALUE):
+                return call
+            return ir.Call(call.op, [mapped(self._values[int(call.args[0])], (ir.Call, restore))], ret_ty=call.ty)
+
+        return func.with_body(mapped(func.body, (ir.Call, restore))) if self._values else func
 
 
 def _calls(expr: ir.Expr, name: str) -> bool:

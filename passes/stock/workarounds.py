@@ -11,7 +11,7 @@ from tirlower.ir.launches import binds_threads, is_kernel
 from tirlower.ir.nodes import callee, dtype_of, find, is_shared, rewrite, sequence
 from tirlower.ir.numbers import type_of
 from tirlower.passes.stock.carried_buffers import carried_buffers
-from tirlower.passes.stock.placeholders import HiddenAllocations, touch, without_touches
+from tirlower.passes.stock.placeholders import HiddenAllocations, HiddenValues, touch, without_touches
 from tirlower.passes.stock.trips import Trips, addressed_buffers
 
 
@@ -29,6 +29,8 @@ def compact_allocations(mod: tvm.IRModule) -> tvm.IRModule:
     `address_of(buffer[i])` may reach all of the buffer, not one element. And the pass takes `buffer[n[0] + i]` to start
     at `n[0]` for good, though the kernel may change `n`.
     """
+    values = HiddenValues()
+    mod = _each(values.hide, mod)
 
     def compact(whole: set[tirx.Buffer]) -> tvm.IRModule:
         return _shielded(s_tir.transform.CompactBufferAllocation(), lambda func: _keep_whole(func, whole), mod)
@@ -36,7 +38,7 @@ def compact_allocations(mod: tvm.IRModule) -> tvm.IRModule:
     compacted = compact(set())
     functions = [(func, compacted[name]) for name, func in mod.functions.items() if isinstance(func, tirx.PrimFunc)]
     moving = {buffer for before, after in functions for buffer in _with_moving_windows(before, after)}
-    return compact(moving) if moving else compacted
+    return _each(values.reveal, compact(moving) if moving else compacted)
 
 
 def rewrite_private_storage(mod: tvm.IRModule) -> tvm.IRModule:

@@ -5,6 +5,8 @@
 They apply the algebra of unbounded integers to every type. That drops a float's roundings, NaNs and signed zeros, and
 the wrapping of integers. A sealed operation is a pure call that they know nothing of, though they still simplify its
 operands and can vectorise it. Seals last for one pass or one proof, so no dump shows them.
+
+A named value that is too large to be pasted into its uses is sealed as well, in a call that seems to read memory.
 """
 
 import functools
@@ -19,6 +21,7 @@ from tvm import ir, tirx
 
 from tirlower.ir.launches import is_kernel, is_laid_out
 from tirlower.ir.loaded_data import DIVISIONS, RING, SHIFTS, data_test, map_unruly
+from tirlower.ir.named_values import large_names
 from tirlower.ir.nodes import mapped
 from tirlower.ir.numbers import rounded, type_of, wrapped_literal
 
@@ -29,14 +32,16 @@ _CALLS = (ir.Op.get("tirx.pow"), ir.Op.get("prim.clz"))  # rebuilt by a pass, th
 
 def _register(kind: Any) -> ir.Op:
     name = f"tirlower.sealed.{kind.name if isinstance(kind, ir.Op) else kind.__name__}"
-    ir.register_op_attr(name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    effect = tirx.CallEffectKind.ReadState if kind is tirx.Bind else tirx.CallEffectKind.Pure
+    ir.register_op_attr(name, "TCallEffectKind", effect.value)
     ir.register_op_attr(name, "TScriptPrinterName", name)
     ir.register_op_attr(name, "TVectorizable", kind is not tirx.FloatImm)
     return ir.Op.get(name)
 
 
-_NODES = (*ARITHMETIC, *COMPARISONS, *SHIFTS, tirx.Cast, tirx.FloatImm)
+_NODES = (*ARITHMETIC, *COMPARISONS, *SHIFTS, tirx.Cast, tirx.FloatImm, tirx.Bind)
 _SEALS = {kind: _register(kind) for kind in _NODES + _CALLS}
+LARGE_VALUE = _SEALS[tirx.Bind]
 _KINDS = {seal: kind for kind, seal in _SEALS.items()}
 _ON_LITERALS: dict[type, Callable[[int, int], int | None]] = {
     **{kind: getattr(operator, kind.__name__.lower()) for kind in RING + COMPARISONS},
@@ -82,7 +87,24 @@ def _seal_by_type(root: Any) -> Any:
         return ir.Call(_SEALS[node.op], node.args, ret_ty=node.ty) if is_narrow else node
 
     rules = [(ARITHMETIC + COMPARISONS, binary), (tirx.LShift, shift), (tirx.Cast, conversion)]
-    return mapped(root, *rules, (tirx.FloatImm, literal), (ir.Call, call))
+    sealed = mapped(root, *rules, (tirx.FloatImm, literal), (ir.Call, call))
+    return _seal_large_values(sealed) if isinstance(root, tirx.Stmt) else sealed
+
+
+def _seal_large_values(body: tirx.Stmt) -> tirx.Stmt:
+    large = large_names(body)
+
+    def keep(binding: tirx.Bind | tirx.Let) -> tirx.Bind | tirx.Let:
+        if binding.var not in large:
+            return binding
+        value = ir.Call(LARGE_VALUE, [binding.value], ret_ty=binding.value.ty)
+        return (
+            tirx.Let(binding.var, value, binding.body)
+            if isinstance(binding, tirx.Let)
+            else tirx.Bind(binding.var, value)
+        )
+
+    return mapped(body, ((tirx.Bind, tirx.Let), keep)) if large else body
 
 
 def unseal(root: Any) -> Any:
@@ -100,6 +122,8 @@ def _unsealed(root: Any) -> tuple[Any, bool]:
             return call
         if isinstance(kind, ir.Op):
             return ir.Call(kind, call.args, ret_ty=call.ty)
+        if kind is tirx.Bind:
+            return call.args[0]
         if kind is tirx.FloatImm:
             return tirx.FloatImm(call.ty.dtype, -0.0)
         node = _folded(tirx.Cast(call.ty.dtype, *call.args) if kind is tirx.Cast else kind(*call.args))
