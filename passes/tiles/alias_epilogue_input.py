@@ -75,7 +75,7 @@ def _alias_one(body: tirx.Stmt, facts: Facts) -> tirx.Stmt | None:
         if not first.same_as(step) or len(stores) != 1 or not TileStore.match(stores[0]):
             continue
         for read in nest.loads:
-            steps = users_of(read.source, body) if is_shared(read.source) else []
+            steps = users_of(read.source, body) if is_shared(read.source) and len(read.indices) == 2 else []
             if len(steps) != 2 or not TileLoad.match(steps[0]):
                 continue
             start = _first_column(nest, read, _loops_between(body, steps[0], step, stores[0]), facts)

@@ -24,6 +24,7 @@ from tirlower.passes.tiles._base import Context, TilePass
 
 
 class SkipAbsentRows(TilePass):
+    optional = True
     needs = frozenset({Fact.TILE_OPS, Fact.CHANNELS})
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:

@@ -18,6 +18,7 @@ from tvm import ir, tirx
 
 from tirlower.analysis.linear import Linear
 from tirlower.analysis.prover import Facts
+from tirlower.analysis.tiles.early_reads import is_in_bounds
 from tirlower.analysis.tiles.effects import effects_of
 from tirlower.analysis.tiles.masks import Choice, worst_margin
 from tirlower.ir.annotations import COPY
@@ -118,8 +119,5 @@ class _ClearTrips:
 
     def _is_known_before(self, value: ir.Expr) -> bool:
         """It does not change in the loop, and is safe to read even if the loop never does."""
-        sides = [
-            pair for load in find(value, ir.TensorLoad) for pair in zip(load.indices, load.source.shape, strict=True)
-        ]
-        in_bounds = all(self.facts.holds(tirx.all(index >= 0, index < side)) for index, side in sides)
+        in_bounds = all(is_in_bounds(load, self.facts) for load in find(value, ir.TensorLoad))
         return in_bounds and not variables(value) & effects_of(self.loop).writes

@@ -51,7 +51,8 @@ def substitute(root: Any, values: Mapping[tirx.Var, Any]) -> Any:
 
 def renamed(stmt: tirx.Stmt) -> tirx.Stmt:
     """A copy with fresh variables for all that it defines, which can stand beside the original."""
-    defined = [loop.loop_var for loop in find(stmt, tirx.For)] + [bind.var for bind in find(stmt, tirx.Bind)]
+    defined = [loop.loop_var for loop in find(stmt, tirx.For)]
+    defined += [binding.var for binding in find(stmt, (tirx.Bind, tirx.Let))]
     defined += [allocation.buffer for allocation in find(stmt, tirx.AllocBuffer)]
     return substitute(stmt, {var: tirx.Var(var.name, var.ty) for var in defined})
 

@@ -29,7 +29,11 @@ class _Extent(NamedTuple):
 
 
 def check_limits(func: tirx.PrimFunc) -> None:
-    """Refuse the function, or see to it that Python may recurse as deeply as its passes will."""
+    check_size(func.body, str(func.attrs.get("global_symbol", "The function")))
+
+
+def check_size(body: tirx.Stmt, name: str) -> None:
+    """Refuse the code, or see to it that Python may recurse as deeply as its passes will."""
     known: dict[Any, _Extent] = {}
     children: list[list[_Extent]] = [[]]
     problems: list[str] = []  # An error would take minutes to cross a thousand levels of C++.
@@ -51,9 +55,9 @@ def check_limits(func: tirx.PrimFunc) -> None:
             problems.extend(_problems(known[node]))
         children[-1].append(known[node])
 
-    structural_visit(func.body, ((tirx.Stmt, ir.Expr), measure))
+    structural_visit(body, ((tirx.Stmt, ir.Expr), measure))
     if problems:
-        raise ScheduleError(f"{func.attrs.get('global_symbol', 'The function')} {problems[0]}.")
+        raise ScheduleError(f"{name} {problems[0]}.")
 
 
 def _extent(node: Any, parts: list[_Extent]) -> _Extent:

@@ -25,6 +25,11 @@ def values_of(expr: ir.Expr) -> Interval | None:
     return exact if exact and exact.within(Interval(-most, most)) else None
 
 
+def may_wrap(expr: ir.Expr) -> bool:
+    """Whether its last operation may give another value than it would on unbounded integers."""
+    return _before_wrapping(expr) != values_of(expr)
+
+
 def _before_wrapping(expr: Any) -> Interval | None:
     if isinstance(expr, tirx.IntImm | tirx.FloatImm):
         is_whole = float(expr.value).is_integer() and str(expr.value) != "-0.0"

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from tvm import ir, tirx
@@ -12,6 +13,7 @@ from tvm_ffi import structural_equal
 
 from tirlower.analysis.linear import offset_from
 from tirlower.analysis.prover import Facts
+from tirlower.analysis.tiles.early_reads import guarded_reads, is_in_bounds
 from tirlower.analysis.tiles.reductions import Reduction
 from tirlower.analysis.tiles.register_layouts import Frame
 from tirlower.hardware import MMA_COLUMN_STEP
@@ -123,7 +125,7 @@ class FragmentNest:
             return (block, n // 2 % 2), (group + n // _PER_GROUP, n % 2)
 
         staged: list[tuple[ir.TensorLoad, tirx.Buffer]] = []
-        for load in nest.loads if nest.guard is None else []:
+        for load in filter(self._can_be_read_early, nest.loads) if nest.guard is None else []:
             if _lookup(load, staged) is None and (row := self._matrix_row(load, block, group, count)) is not None:
                 held = registers(f"{load.source.name}_fragment", size, dtype_of(load))
                 staged.append((load, held))
@@ -210,7 +212,17 @@ class FragmentNest:
             and dtype_of(cast.value) == "float32"
             and isinstance(cast.value, ir.TensorLoad)
             and cast.value.source in self.layouts.accumulators
+            and self._can_be_read_early(cast.value)
         ]
+
+    def _can_be_read_early(self, load: ir.TensorLoad) -> bool:
+        """For all of a thread's elements at once, whatever the conditions round it."""
+        is_guarded = self.nest.guard is not None or load in self._guarded_reads
+        return not is_guarded or is_in_bounds(load, self.facts)
+
+    @cached_property
+    def _guarded_reads(self) -> set[ir.TensorLoad]:
+        return set(guarded_reads(self.nest.store.value))
 
     def _is_packed(self, value: ir.Expr) -> bool:
         held = self.layouts.local.get(value.source) if isinstance(value, ir.TensorLoad) else None

@@ -26,7 +26,7 @@ from tirlower.ir.nodes import constant, dtype_of, find, substitute
 from tirlower.ir.numbers import cast, rounded
 from tirlower.ir.operation import Operation
 from tirlower.ir.scalars import declare
-from tirlower.ir.whole_numbers import values_of, without_exact_casts
+from tirlower.ir.whole_numbers import may_wrap, values_of, without_exact_casts
 
 _OPERATIONS = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
 _ONE_BYTE = 0x4440  # the selector that takes byte 0 of the first word, and fills up with the second's
@@ -99,7 +99,7 @@ class PairDecoder:
 
     def _whole(self, value: Any) -> ir.Expr:
         value, base = without_exact_casts(value), self._base
-        if isinstance(value, tirx.Add | tirx.Sub):
+        if isinstance(value, tirx.Add | tirx.Sub) and not may_wrap(value):
             a, b = (values_of(side) for side in (value.a, value.b))
             if a and b and a.within(mantissa := Interval(0, base - 1)):
                 if b.low == b.high and abs(b.low) <= base:

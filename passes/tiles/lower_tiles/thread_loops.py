@@ -7,6 +7,7 @@ from tvm import ir, tirx
 
 from tirlower.analysis.prover import Facts
 from tirlower.analysis.tiles.copies import Copy, vector_width
+from tirlower.analysis.tiles.early_reads import with_safe_reads, within_bounds
 from tirlower.analysis.tiles.gathers import Gather
 from tirlower.hardware import WARPGROUP_THREADS
 from tirlower.ir import ops
@@ -32,11 +33,15 @@ def copies_asynchronously(nest: Nest, facts: Facts) -> bool:
 def lower_async_load(nest: Nest, layouts: Layouts, threads: Threads, facts: Facts) -> tirx.Stmt:
     copy = Copy.match(nest)
     assert copy is not None
+    for var, extent in nest.axes:
+        facts.bind(var, extent)
     width = vector_width(copy, facts)
     deal, nbytes = _Deal(nest, width, threads), width * element_bytes(copy.tensor)
 
     def start(source: ir.TensorLoad, guard: ir.Expr | None, trip: ir.Expr) -> tirx.Stmt:
         valid = tirx.const(True, "bool") if guard is None else guard
+        if guard is not None:  # the address is computed even if the copy is not valid
+            source = source.source[tuple(with_safe_reads(index, facts) for index in source.indices)]
         step = ops.CopyAsync(tirx.address_of(copy.tile), tirx.address_of(source), nbytes, valid).stmt()
         return deal.trip(trip, lambda at: layouts.resolve(substitute(step, at)))
 
@@ -50,7 +55,8 @@ def lower_async_load(nest: Nest, layouts: Layouts, threads: Threads, facts: Fact
 
     # All the loads start before any is tested. Under the guard's branches, each would wait for the one before.
     fetched = registers(f"{copy.tile.source.name}_indices", deal.trips, dtype_of(gather.lookup))
-    fetch, decode = fill(fetched, lambda _: gather.safe_lookup()), fill(rows, lambda n: gather.row_from(fetched[n]))
+    fetch = fill(fetched, lambda _: within_bounds(gather.lookup))
+    decode = fill(rows, lambda n: gather.row_from(fetched[n]))
     reads = IndexReads(tirx.AllocBuffer(fetched), fetch, tirx.AllocBuffer(rows), decode).stmt()
     return sequence([reads, repeat("trip", deal.trips, lambda trip: start(*gather.from_row(rows[trip]), trip))])
 

@@ -12,13 +12,13 @@ plain form. So does a copy that TMA cannot serve: threads will do it, and a rema
 from dataclasses import replace
 
 from tvm import ir, tirx
+from tvm_ffi import StructuralMutator, structural_mutate
 
 from tirlower.analysis.tiles.copies import Copy, Obstacle, cut_box, tma_box, tma_run
 from tirlower.analysis.tiles.gathers import is_whole_gather
 from tirlower.errors import ScheduleError
 from tirlower.ir.annotations import COPY, ELEMENTWISE, EVICT, MMA, REDUCE, STAGES, TILE_OP
 from tirlower.ir.nodes import (
-    callee,
     constant,
     dtype_of,
     element_bytes,
@@ -26,17 +26,15 @@ from tirlower.ir.nodes import (
     is_shared,
     rewrite,
     sequence,
-    statements,
     substitute,
     variables,
 )
 from tirlower.ir.scalars import all_of, int32
+from tirlower.ir.size_limits import check_size
 from tirlower.ir.tile_kernel import GRID_AXES, TileKernel
 from tirlower.ir.tile_ops import (
     Nest,
     TileLoad,
-    TileMma,
-    TileMmaWait,
     TileStore,
     accesses,
     is_leaf,
@@ -51,7 +49,6 @@ from tirlower.passes.tiles._base import Context, TilePass
 from tirlower.passes.tiles.recognize_tiles.checks import (
     check_elementwise,
     check_loaded_tiles,
-    check_mma,
     check_pure,
     check_reduction,
     check_scalar_code,
@@ -62,6 +59,7 @@ from tirlower.passes.tiles.recognize_tiles.checks import (
 from tirlower.passes.tiles.recognize_tiles.clipping import load_then_clip, with_late_clipping
 from tirlower.passes.tiles.recognize_tiles.global_hazards import check_tensor_order
 from tirlower.passes.tiles.recognize_tiles.narrow_indices import Narrowing
+from tirlower.passes.tiles.recognize_tiles.products import K_MUST_BE_LAST, recognize_product
 
 
 class RecognizeTiles(TilePass):
@@ -82,7 +80,7 @@ class RecognizeTiles(TilePass):
         for axis in kernel.grid:
             context.facts.bind(axis.var, axis.extent)
         check_pure(kernel.body)
-        kernel = kernel.with_body(map_leaves(kernel.body, _unless_unread))
+        kernel = kernel.with_body(map_leaves(map_leaves(kernel.body, _unless_unread), _without_names))
         check_tiles_are_private(kernel.body)
         check_written_first(kernel.body)
         kernel = kernel.with_body(rewrite(kernel.body, tirx.For, _in_order))
@@ -107,6 +105,22 @@ def _unless_unread(step: tirx.Stmt) -> tirx.Stmt | None:
     stores = find(step, tirx.BufferStore)
     only_fills = stores and all(store.buffer in own for store in stores)
     return None if only_fills else step
+
+
+def _without_names(step: tirx.Stmt) -> tirx.Stmt:
+    """Write a nest's named values out, so that a pass can take any part of its expression elsewhere."""
+    if not isinstance(step, tirx.For) or not find(step, (tirx.Bind, tirx.Let)):
+        return step
+    values: dict[tirx.Var, ir.Expr] = {}
+
+    def define(binding: tirx.Bind | tirx.Let, mutator: StructuralMutator) -> tirx.Stmt | ir.Expr:
+        values[binding.var] = mutator.mutate(binding.value)
+        return mutator.mutate(binding.body) if isinstance(binding, tirx.Let) else sequence([])
+
+    rules = [((tirx.Bind, tirx.Let), define), (tirx.Var, lambda var, _: values.get(var, var))]
+    written_out = structural_mutate(step, rules)
+    check_size(written_out, f"The {step.annotations[TILE_OP]} at loop {step.loop_var.name}")
+    return rewrite(written_out, tirx.SeqStmt, lambda steps: steps)
 
 
 def _stages_on_allocations(body: tirx.Stmt) -> tirx.Stmt:
@@ -151,15 +165,16 @@ def _reshape(body: tirx.Stmt, old: tirx.Buffer, axes: list[int]) -> tirx.Stmt:
 
 
 def _transpose_byte_operands(body: tirx.Stmt) -> tuple[tirx.Stmt, set[str]]:
-    """Tensor cores read 8-bit operands only with K contiguous, so a tile with K first is stored transposed."""
-    transposed = {}
+    """Tensor cores read 8-bit operands only with K contiguous, so a tile with K always first is stored transposed."""
+    has_k_first: dict[tirx.Buffer, list[bool]] = {}
     for loop in leaves(body):
         if isinstance(loop, tirx.For) and loop.annotations[TILE_OP] == MMA:
             store = _read_nest(loop).store
             for load in find(store.value, ir.TensorLoad):
-                is_byte_tile = load.source.scope() != "global" and element_bytes(load) == 1 and len(load.indices) == 2
-                if is_byte_tile and variables(load.indices[1]) & variables(store.indices):
-                    transposed[load.source] = True
+                if load.source.scope() != "global" and element_bytes(load) == 1 and len(load.indices) == 2:
+                    ends_with_k = variables(load.indices[1]).isdisjoint(variables(store.indices))
+                    has_k_first.setdefault(load.source, []).append(not ends_with_k)
+    transposed = [tile for tile, uses in has_k_first.items() if all(uses)]
     for tile in transposed:
         body = _reshape(body, tile, [1, 0])
     return body, {tile.name for tile in transposed}
@@ -168,10 +183,7 @@ def _transpose_byte_operands(body: tirx.Stmt) -> tuple[tirx.Stmt, set[str]]:
 def _read_nest(loop: tirx.For) -> Nest:
     stmt, axes, guards = loop, [], []
     while not isinstance(stmt, tirx.BufferStore):
-        steps = statements(stmt)
-        if len(steps) > 1 and isinstance(steps[0], tirx.Bind):
-            stmt = substitute(sequence(steps[1:]), {steps[0].var: steps[0].value})
-        elif isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None:
+        if isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None:
             guards.append(stmt.condition)
             stmt = stmt.then_case
         elif isinstance(stmt, tirx.For) and constant(stmt.min) == 0 and (extent := constant(stmt.extent)) is not None:
@@ -198,9 +210,7 @@ def _recognize(
     for var, extent in nest.axes:
         context.facts.bind(var, extent)
     if nest.kind == MMA:
-        mma = _mma(nest)
-        check_mma(mma)
-        return sequence([mma.stmt(), TileMmaWait(mma.accumulator, 0).stmt()])
+        return recognize_product(nest, context)
     if nest.kind == REDUCE and {var for var, _ in nest.axes} - variables(nest.store.indices):
         check_reduction(nest)
         return replace(
@@ -259,51 +269,10 @@ def _copy(nest: Nest, evict: str, narrowing: Narrowing, transposed: set[str], co
         op = TileLoad(whole(tile), box, evict, 1, 1) if is_shared(target) else TileStore(box, whole(tile), evict)
         return op.stmt()
     if cut := cut_box(copy, extents, context.facts):  # LowerTiles gives a store's whole boxes to TMA
-        return load_then_clip(copy, cut, evict) if is_shared(target) else nest.stmt()
+        return load_then_clip(copy, cut, evict, context.facts) if is_shared(target) else nest.stmt()
     if is_whole_gather(copy, context.facts):  # TMA has no such mode, so nothing is lost
         return nest.stmt()
     if tile.name in transposed:
-        box = Obstacle("tensor cores read 8-bit operands only with K contiguous", f"Store {tensor.name} with K last")
+        box = Obstacle(K_MUST_BE_LAST, f"Store {tensor.name} with K last")
     context.decline(f"threads copy {tensor.name} in place of TMA, which is slower", box.why, box.remedy)
     return nest.stmt()
-
-
-def _mma(nest: Nest) -> TileMma:
-    accumulator, value = nest.store.buffer, nest.store.value
-    spans = dict(nest.axes)
-
-    def refuse(why: str) -> ScheduleError:
-        return ScheduleError(
-            f"The mma that writes {accumulator.name} {why}. It must read "
-            "`acc[i, j] += float32(a[i, k]) * float32(b[j, k])` over whole tiles; either operand may have k first."
-        )
-
-    def walks_whole(load: ir.TensorLoad) -> bool:
-        pairs = zip(load.indices, load.source.shape, strict=True)
-        return len(set(load.indices)) == 2 and all(spans.get(index) == int(extent) for index, extent in pairs)
-
-    if nest.guard is not None or len(nest.axes) != 3 or not isinstance(value, tirx.Add):
-        raise refuse("is not an unguarded sum over three loops")
-    previous, product = (value.a, value.b) if isinstance(value.b, tirx.Mul) else (value.b, value.a)
-    if not isinstance(product, tirx.Mul) or not isinstance(previous, ir.TensorLoad):
-        raise refuse("does not add one product to its accumulator")
-    same_element = all(a.same_as(b) for a, b in zip(previous.indices, nest.store.indices, strict=False))
-    operands = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in (product.a, product.b)]
-    if not previous.source.same_as(accumulator) or not same_element or any(map(callee, operands)):
-        raise refuse("does not add one product to its accumulator")
-    if not all(isinstance(load, ir.TensorLoad) and walks_whole(load) for load in (previous, *operands)):
-        raise refuse("does not walk three whole tiles")
-    row, column = nest.store.indices
-    (depth,) = set(spans) - {row, column}
-    by_axes = {frozenset(load.indices): load for load in operands}
-    a, b = by_axes.get(frozenset({row, depth})), by_axes.get(frozenset({column, depth}))
-    if a is None or b is None:
-        raise refuse("does not pair a tile of rows with a tile of columns")
-    return TileMma(
-        whole(accumulator),
-        whole(a.source),
-        a.indices[0].same_as(depth),
-        whole(b.source),
-        b.indices[0].same_as(depth),
-        tirx.const(True, "bool"),
-    )

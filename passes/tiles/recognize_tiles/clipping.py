@@ -9,7 +9,9 @@ Only a box that the guard does cut costs more than a plain load.
 
 from tvm import tirx
 
+from tirlower.analysis.prover import Facts
 from tirlower.analysis.tiles.copies import Copy, CutBox
+from tirlower.analysis.tiles.early_reads import with_safe_reads
 from tirlower.analysis.tiles.effects import effects_of
 from tirlower.ir.annotations import ELEMENTWISE
 from tirlower.ir.nodes import dtype_of, sequence
@@ -17,10 +19,10 @@ from tirlower.ir.scalars import assign, when
 from tirlower.ir.tile_ops import Nest, TileLoad, whole
 
 
-def load_then_clip(copy: Copy, cut: CutBox, evict: str) -> tirx.Stmt:
+def load_then_clip(copy: Copy, cut: CutBox, evict: str, facts: Facts) -> tirx.Stmt:
     clear = assign(copy.tile, tirx.const(0, dtype_of(copy.tile)))
     clip = Nest(ELEMENTWISE, copy.nest.axes, tirx.Not(cut.inside), clear)
-    load = TileLoad(whole(copy.tile.source), cut.box, evict, 1, 1)
+    load = TileLoad(whole(copy.tile.source), with_safe_reads(cut.box, facts), evict, 1, 1)
     return sequence([load.stmt(), when(tirx.Not(cut.is_whole), clip.stmt())])
 
 

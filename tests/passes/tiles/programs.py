@@ -356,6 +356,36 @@ RIGHT = {
         "reduce i, j in 5, 50: row[i] += f32(R[y * 64 + i, x * 64 + j])",
         "each i in 5: C[y * 64 + i, x] = f16(row[i])",
     ),
+    "a bias that TMA loads": "S = float16(192)\ns = shared.float16(64)"
+    + program(PRODUCT, "copy i in 64: s[i] = S[x * 64 + i]", ADD_R.replace("r[i, j]", "s[j]"), STORE),
+    "an 8-bit tile taken both ways round": program(
+        CLEAR, k_loop(LOAD_A, MMA.replace("b[j, l]", "a[l, j]")), ROUND, STORE
+    )
+    .replace("A = float16", "A = float8_e4m3fn")
+    .replace("a = shared.float16", "a = shared.float8_e4m3fn"),
+    "indices that exist only under a guard": program(
+        copy("r[i, j] = T.if_then_else(y < 2, A[I[y * 96] * 64 + i, j], T.float16(0))"),
+        copy("d[i, j] = T.if_then_else(y < 2, A[I[y * 96] + 2 * i, j], T.float16(0))"),
+        each(f"C{HERE} = r[i, j] + d[i, j]"),
+    ),
+    "columns that exist only under a guard": program(
+        LOAD_R,
+        PRODUCT,
+        each(f"C{HERE} = T.if_then_else(j >= 8, r[i, j - 8], f16(acc[i, j + 56]))"),
+    ),
+    "an operand decoded by a difference that wraps": "W = uint8(64, 64)"
+    + program(
+        CLEAR,
+        each("p[i, j] = f16((W[i, j] & T.uint8(15)) - T.uint8(8))"),
+        k_loop(LOAD_B, MMA.replace("(a[", "(p["), trips=1),
+        each(f"C{HERE} = f16(acc[i, j])"),
+    ),
+    "a mask with a name in it": program(
+        PRODUCT,
+        "end = T.int32()",
+        each("two[i, j] = T.Let(T.Select(j < end, acc[i, j], T.float32(0)), where={end: I[i] + 9})"),
+        each(f"C{HERE} = f16(two[i, j])"),
+    ),
     "two kernels": MATMUL
     + "\nfor y2 in blocks(3):\n    for x2 in blocks(3):\n"
     + textwrap.indent(each("R[y2 * 64 + i, x2 * 64 + j] = C[x2 * 64 + j, y2 * 64 + i]"), " " * 8),

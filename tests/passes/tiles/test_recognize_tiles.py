@@ -56,6 +56,18 @@ def test_a_tile_may_update_its_own_part_of_a_tensor(name):
     assert recognised(p.RIGHT[name])[2] == ""
 
 
+def test_names_that_would_be_too_many_nodes_written_out_are_refused():
+    names = [f"v{n + 1}: T.let = v{n} * v{n}" for n in range(60)]
+    nest = p.under(
+        "for i in T.serial(64, annotations={'tirlower.tile_op': 'elementwise'}):",
+        "v0: T.let = R[y, i]",
+        *names,
+        "C[y, i] = v60",
+    )
+    with pytest.raises(ScheduleError, match="at loop i has more than"):
+        recognised(p.program(p.LOAD_R, nest))
+
+
 @pytest.mark.parametrize("name", p.REFUSED)
 def test_what_would_lose_its_meaning_is_refused(name):
     text, cause = p.REFUSED[name]

@@ -44,12 +44,6 @@ class Gather:
             index = tirx.if_then_else(exists, index, tirx.const(-1, dtype_of(index)))
         return Gather(copy, chosen[0], lookup, index, columns)
 
-    def safe_lookup(self) -> ir.Expr:
-        """`lookup` under no guard but the bounds of its tensor."""
-        sides = zip(self.lookup.indices, self.lookup.source.shape, strict=True)
-        inside = tirx.all(*(claim for index, extent in sides for claim in (index >= 0, index < extent)))
-        return tirx.if_then_else(inside, self.lookup, tirx.const(0, dtype_of(self.lookup)))
-
     def row_from(self, value: ir.Expr) -> ir.Expr:
         """`row`, given the value of `lookup`."""
         return rewrite(self.row, ir.TensorLoad, lambda load: value if structural_equal(load, self.lookup) else load)
