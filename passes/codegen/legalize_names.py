@@ -8,10 +8,9 @@ import re
 
 import tvm
 from tvm import ir, tirx
-from tvm_ffi import structural_map
 
 from tirlower.ir.launches import is_kernel, launched_kernel
-from tirlower.ir.nodes import find, rewrite
+from tirlower.ir.nodes import find, mapped, rewrite
 from tirlower.passes.base import LoweringPass
 
 # Keywords of C++, and what the generated code or CUDA's headers use or define as a macro.
@@ -68,7 +67,7 @@ def _rename_variables(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return var
         return renamed.setdefault(var, tirx.Var(identifier(var.name), var.ty))
 
-    return structural_map(func, (tirx.Var, rename))
+    return mapped(func, (tirx.Var, rename))
 
 
 def _rename_launch(call: ir.Call, symbols: dict[str, str]) -> ir.Call:

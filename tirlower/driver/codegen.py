@@ -16,7 +16,7 @@ from tirlower.errors import CompileError, TirlowerError, message_of
 from tirlower.ir.annotations import TILED
 from tirlower.ir.arena import shared_memory
 from tirlower.ir.launches import LAUNCH_PARAMS, is_kernel, launched_kernel
-from tirlower.ir.nodes import find
+from tirlower.ir.nodes import find, safe_interrupts
 from tirlower.ir.sealing import lower_intrinsics, run_sealed
 from tirlower.ir.syncs import Sync
 from tirlower.passes.base import LoweringPass
@@ -199,7 +199,8 @@ def _hooked(name: str, ours: Callable[..., Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def _blaming(activity: str) -> Iterator[None]:
     try:
-        yield
+        with safe_interrupts():
+            yield
     except TirlowerError:
         raise
     except Exception as error:  # TVM reports what it cannot generate with any of Python's errors

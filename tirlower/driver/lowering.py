@@ -31,7 +31,7 @@ from tirlower.driver.source import (
 from tirlower.driver.trace import INPUT, Step, Trace, matching
 from tirlower.driver.verify import new_defects
 from tirlower.errors import FileError, PassError, TargetError, TirlowerError, as_strings, message_of
-from tirlower.ir.nodes import mapped
+from tirlower.ir.nodes import mapped, safe_interrupts
 from tirlower.target import HOPPER
 
 DUMP_DIR_VARIABLE = "TIRLOWER_DUMP_DIR"
@@ -149,8 +149,9 @@ class Lowering:
         before = self.trace.all_steps[-1]
         start = time.perf_counter()
         try:
-            # A copy, because a pass written in Python may change its module in place.
-            mod = transform(before.module.clone())
+            with safe_interrupts():
+                # A copy, because a pass written in Python may change its module in place.
+                mod = transform(before.module.clone())
         except Exception as error:
             self.trace.error = self._blame(name, before, error)
             if self.trace.error is error:

@@ -1,7 +1,12 @@
 """Small constructors and queries for TIR nodes."""
 
-from collections.abc import Callable, Iterable, Mapping
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from tvm import DataType, ir, tirx
@@ -33,8 +38,30 @@ def mapped(root: Any, *rules: tuple[Any, Callable[[Any], Any]]) -> Any:
 
     changed = structural_map(root, [(kind, partial(guarded, change)) for kind, change in rules])
     if errors:
-        raise errors.pop()
+        raise errors.pop(0)
     return changed
+
+
+@contextmanager
+def safe_interrupts() -> Iterator[None]:
+    """Hand Ctrl-C to the `mapped` that is running. Python would raise it as a callback starts, ahead of any `try`."""
+
+    def interrupt(_number: int, frame: FrameType | None) -> None:
+        maps = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code is mapped.__code__)
+        errors = next((caller.f_locals["errors"] for caller in maps if "errors" in caller.f_locals), None)
+        if errors is None or errors:  # none is running, or this is the second Ctrl-C
+            raise KeyboardInterrupt
+        errors.append(KeyboardInterrupt())
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def rewrite(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -46,7 +73,7 @@ def rewrite(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
 def substitute(root: Any, values: Mapping[tirx.Var, Any]) -> Any:
     """Replace variables (buffers are variables too) by expressions or integers."""
     exprs = {var: tirx.const(v, dtype_of(var)) if isinstance(v, int) else v for var, v in values.items()}
-    return structural_map(root, (tirx.Var, lambda var: exprs.get(var, var)))
+    return mapped(root, (tirx.Var, lambda var: exprs.get(var, var)))
 
 
 def renamed(stmt: tirx.Stmt) -> tirx.Stmt:
