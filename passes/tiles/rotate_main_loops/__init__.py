@@ -14,8 +14,8 @@ more registers than a thread has is passed over. In a kernel without load warps,
 
 from tvm import tirx
 
-from tirlower.analysis.tiles.effects import effects_of
-from tirlower.analysis.tiles.register_pressure import fits_in_registers
+from tirlower.analysis.tiles.effects import Variables, effects_of
+from tirlower.analysis.tiles.register_pressure import can_replace, live_after
 from tirlower.ir.annotations import BEHIND, ROLE
 from tirlower.ir.nodes import find, sequence, with_body
 from tirlower.ir.ops import ChannelAcquire
@@ -34,6 +34,7 @@ class RotateMainLoops(TilePass):
 
     def transform_kernel(self, kernel: TileKernel, context: Context) -> TileKernel:
         has_load_warps = any(stmt.attr_key == ROLE for stmt in find(kernel.body, tirx.AttrStmt))
+        live = {step.loop_var: tiles for step, tiles in live_after(kernel.body).items() if isinstance(step, tirx.For)}
         rotated: list[tirx.Stmt] = []
         cursors: list[tirx.Stmt] = []
 
@@ -41,7 +42,7 @@ class RotateMainLoops(TilePass):
             if is_leaf(loop) or not isinstance(loop, tirx.For | tirx.While):
                 return loop
             prologue, loop, refills = ([], loop, []) if has_load_warps else run_loads_ahead(loop, cursors)
-            if (pipelined := _rotate(loop, refills, kernel, context)) is None:
+            if (pipelined := _rotate(loop, refills, live, kernel, context)) is None:
                 return sequence([*prologue, with_body(loop, sequence([loop.body, *refills]))])
             rotated.append(loop)
             return sequence([*prologue, pipelined])
@@ -50,7 +51,9 @@ class RotateMainLoops(TilePass):
         return kernel.with_body(sequence([*cursors, derive_waits(body) if rotated else body]))
 
 
-def _rotate(loop: tirx.Stmt, refills: list[tirx.Stmt], kernel: TileKernel, context: Context) -> tirx.Stmt | None:
+def _rotate(
+    loop: tirx.Stmt, refills: list[tirx.Stmt], live: dict[tirx.Var, Variables], kernel: TileKernel, context: Context
+) -> tirx.Stmt | None:
     trip = Trip.of(loop)
     is_load_warp = ChannelAcquire.find(loop) and not TileMma.find(loop)
     if isinstance(loop, tirx.For) and BEHIND in loop.annotations and not is_load_warp:
@@ -62,7 +65,7 @@ def _rotate(loop: tirx.Stmt, refills: list[tirx.Stmt], kernel: TileKernel, conte
         if rank == 0 and trip.only_releases(late):
             return None  # that is PipelineMmas' part
         pipelined = pipeline_loop(trip, late, context.facts, refills)
-        if not late & set(trip.products) or fits_in_registers(derive_waits(pipelined), kernel):
+        if can_replace(loop, derive_waits(pipelined), live[trip.loop.loop_var], kernel):
             return pipelined
     return None
 

@@ -60,6 +60,13 @@ def test_a_step_between_two_products_falls_in_the_shadow_of_the_second():
     assert steps_of_main_loop(after) == "mma(acc) mma(two) wait(1) release(a) acc wait(0) release(d) p"
 
 
+def test_a_tile_that_outlasts_the_loop_leaves_no_room_to_overlap_two_products():
+    declared, fill, clear = "big = local.float32(128, 256)", "each i, j in 128, 256:", "each i, j in 128, 64: two["
+    text = p.RIGHT["an operand in registers"].replace(clear, f"{fill} big[i, j] = f32(i)\n{' ' * 8}{clear}")
+    text = f"W = float32(3, 3, 128, 256)\n{declared}{text}\n{' ' * 8}{fill} W[y, x, i, j] = big[i, j]"
+    assert "mma(acc) mma(two)" not in steps_of_main_loop(through("RotateMainLoops", schedule(text, **ASKED))[1])
+
+
 @pytest.mark.parametrize(
     ("behind", "steps"),
     [

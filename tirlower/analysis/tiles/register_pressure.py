@@ -21,6 +21,12 @@ def fits_in_registers(body: tirx.Stmt, kernel: TileKernel) -> bool:
     return peak_registers(body, partial(_registers, kernel)) <= _for_tiles(kernel)
 
 
+def can_replace(old: tirx.Stmt, new: tirx.Stmt, live: Variables, kernel: TileKernel) -> bool:
+    """Whether `new` fits in registers beside what is `live` after it, or at least needs no more than `old`."""
+    before, after = (peak_registers(body, partial(_registers, kernel), live) for body in (old, new))
+    return after <= max(before, _for_tiles(kernel))
+
+
 def fit_together(tiles: Iterable[tirx.Var], kernel: TileKernel) -> bool:
     return sum(_registers(kernel, tile) for tile in tiles) <= _for_tiles(kernel)
 
@@ -39,11 +45,11 @@ def _for_tiles(kernel: TileKernel) -> int:
     return Registers.divide(kernel.warpgroups * teams, has_load_warps).for_compute - _FOR_SCALARS
 
 
-def peak_registers(body: tirx.Stmt, registers: Callable[[tirx.Var], int]) -> int:
+def peak_registers(body: tirx.Stmt, registers: Callable[[tirx.Var], int], live: Variables = frozenset()) -> int:
     """The most that is live between two steps. Within a step, a result can take the registers of a dying input."""
     points: list[tuple[tirx.Stmt, Variables]] = []
-    _live_before(body, Variables(), points)
-    return max((sum(map(registers, live)) for _, live in points), default=0)
+    _live_before(body, live, points)
+    return max((sum(map(registers, tiles)) for _, tiles in points), default=0)
 
 
 def live_after(body: tirx.Stmt) -> dict[tirx.Stmt, Variables]:
