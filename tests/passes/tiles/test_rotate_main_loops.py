@@ -80,6 +80,13 @@ def test_the_schedule_may_name_the_late_steps(behind, steps):
     assert_keeps_its_meaning(sch)
 
 
+@pytest.mark.parametrize("specialize", [0, 1])
+def test_a_slot_that_threads_change_and_a_late_product_reads_gets_its_barrier(specialize):
+    loop = p.k_loop(p.LOAD_A, p.LOAD_B, p.each("a[i, j] = T.max(a[i, j], T.float16(0))"), p.MMA)
+    text = p.program(p.CLEAR, loop, p.ROUND, p.STORE)
+    assert_keeps_its_meaning(schedule(text, pipeline={"k": 3}, specialize=specialize, behind={"k": ["acc"]}))
+
+
 def test_late_steps_that_cannot_be_had_are_remarked_on():
     remarks = through("RotateMainLoops", schedule(p.PROMOTED, behind={"k": ["sum"]}, **ASKED))[2]
     assert "no step of the loop writes sum" in remarks

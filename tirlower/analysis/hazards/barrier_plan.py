@@ -71,7 +71,8 @@ class _PlannedFlow(Flow):
     def order(self, node: Node, ordering: Ordering, state: State) -> State:
         if isinstance(ordering, ops.ChannelWait):
             # Earlier accesses were to another slot, or the channel has ordered them before this slot's refill.
-            return self.forget(sum(map(self.model.touches_of, set(effects.channel_tiles(ordering)))), state)
+            done_with = set(effects.channel_tiles(ordering)) - self.model.used_after_the_next_wait
+            return self.forget(sum(map(self.model.touches_of, done_with)), state)
         return super().order(node, ordering, state)
 
 

@@ -14,7 +14,7 @@ walk would double with each level of nesting.
 """
 
 from collections import defaultdict
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from tirlower.analysis.hazards.unroll import Instance, Touch, TouchSet, Unrolled
 from tirlower.analysis.threads.groups import Scope, Threads
 from tirlower.analysis.threads.kernel_tree import KernelTree, Node
 from tirlower.hardware import WARPGROUP_THREADS
+from tirlower.ir.ops import ChannelWait, RingSlot
+from tirlower.ir.rings import Slot
 
 _MAX_GROUPS = 16  # A wait that leaves more groups than this pending is taken to complete nothing.
 
@@ -82,6 +84,16 @@ class Model:
 
     def touches_of(self, buffer: object) -> TouchSet:
         return self._by_buffer.get(buffer, 0)
+
+    @cached_property
+    def used_after_the_next_wait(self) -> set[object]:
+        """The tiles that late steps use in one slot, while early steps await or use the next."""
+        stages: dict[object, set[int]] = defaultdict(set)
+        for node in self.tree.nodes:
+            tiles = effects.channel_tiles(node.ordering) if isinstance(node.ordering, ChannelWait) else []
+            for tile in (*tiles, *(access.buffer for access in node.accesses)):
+                stages[tile] |= {Slot.of(slot.expr()).back for slot in RingSlot.find(node.stmt)}
+        return {tile for tile, found in stages.items() if len(found) > 1}
 
 
 class Flow:
