@@ -114,7 +114,8 @@ ABLATIONS = [
     Ablation("RotateMainLoops", _EXPERTS),
     Ablation("StaggerWarpgroups", _EXPERTS),
     Ablation("PipelineTmaStores", _SHALLOW),
-    *(Ablation(name, Dense(m, 4096, 4096)) for name in ("OverlapLaunches", "PrefetchFirstTiles") for m in (16, 512)),
+    *(Ablation("OverlapLaunches", Dense(m, 4096, 4096)) for m in (16, 512, 4096)),
+    Ablation("PrefetchFirstTiles", Dense(16, 4096, 4096)),
 ]
 
 

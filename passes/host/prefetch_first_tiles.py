@@ -1,15 +1,18 @@
 """Have L2 fetch a kernel's first tiles while the launch before it drains, when DRAM would otherwise idle.
 
                                              if warp == the last:
-                                                 for k in range(2): prefetch(A[m, k]); prefetch(B[n, k])
+                                                 for k in range(2): prefetch(B[n, k])
     await_earlier_launch()            ->     await_earlier_launch()
     with role("load"):                       with role("load"):
         for m, n in tiles:                       for m, n in tiles:
             for k in range(K):                       for k in range(K):
-                tma_load(A[m, k]); ...                   tma_load(A[m, k]); ...
+                tma_load(A); tma_load(B)                 tma_load(A); tma_load(B)
 
 A prefetch needs no promise that a tensor is constant. It brings nothing into the SM, and whatever the earlier launch
 writes afterwards goes to the same lines of L2. Its coordinates must follow from the kernel's arguments alone.
+
+Only loads marked evict-first are prefetched: those are of an operand that is streamed from DRAM. Where many CTAs ask
+for the same tile, their prefetches queue at one slice of L2 and hold the real loads up by microseconds.
 """
 
 from tvm import ir, sym, tirx
@@ -55,10 +58,13 @@ class PrefetchFirstTiles(LoweringPass):
 
         def as_prefetch(step: tirx.Evaluate) -> tirx.Stmt:
             load = ops.TmaLoad.match(step)
-            return ops.PrefetchBox(load.evict, load.tensor_map, load.coordinates).stmt() if load else step
+            is_streamed = load is not None and load.evict == "first"
+            return (
+                ops.PrefetchBox(load.evict, load.tensor_map, load.coordinates).stmt() if load and is_streamed else step
+            )
 
         slots, role = ops.ChannelExpect.find(role), rewrite(role, tirx.Evaluate, as_prefetch)
-        if not slots:
+        if not slots or not ops.PrefetchBox.find(role):
             return None
         needed = Dependences(role).slice(step for step in find(role, tirx.Evaluate) if ops.PrefetchBox.match(step))
         if find(needed, tirx.While) or any(load.source.scope() != "local" for load in find(needed, ir.TensorLoad)):
