@@ -103,7 +103,8 @@ def chain_of(config):
         return buffers[1]
 
     want = run(serial).clone()
-    torch.testing.assert_close(want, x @ w.T @ w.T @ w.T @ w.T, rtol=0.02, atol=0.02)
+    exact = x.cpu().float() @ torch.linalg.matrix_power(w.T.cpu().float(), 4)  # racecheck crashes on cuBLAS's kernels
+    torch.testing.assert_close(want.cpu().float(), exact, rtol=0.02, atol=0.02)
     return run, want
 
 
