@@ -14,6 +14,10 @@ def test_an_offset_outside_a_remainder_is_kept():
     assert not remarks_when_right(reads(["(j + 5) % 96 + 1", "(j - 32) % 96 // 2 + 1", "(j + 64) % 96 + n"]))
 
 
+def test_a_dividend_may_wrap_round_or_count_downwards():
+    assert not remarks_when_right(reads(["(j % 4 + 1) // 2", "(j % 16 + n) // 4", "(7 - j) % 3", "(j * -3 + 5) // 4"]))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_indices_keep_their_meaning(seed):
     rng = random.Random(seed)
@@ -22,7 +26,7 @@ def test_generated_indices_keep_their_meaning(seed):
         text = rng.choice(["j", "(t * 128 + j)"])
         for _ in range(rng.randint(1, 3)):
             offset, divisor = rng.choice([0, 1, 5, 32, -32, "n"]), rng.choice([2, 3, 4, 32, 96])
-            text = f"(({text} + {offset}) {rng.choice(['%', '//'])} {divisor})"
+            text = f"(({text} * {rng.choice([1, 1, 3, -1])} + {offset}) {rng.choice(['%', '//'])} {divisor})"
         return f"{text} + {rng.randrange(3)}"
 
     assert not remarks_when_right(reads(index() for _ in range(16)))
