@@ -50,10 +50,6 @@ def type_of(node: Any) -> NumberType:
     return number_type(str(getattr(node.ty, "dtype", "")))
 
 
-def vector_of(element: str, lanes: int) -> str:
-    return element if lanes == 1 else f"{element}x{lanes}"
-
-
 def cast(dtype: str, value: ir.Expr) -> ir.Expr:
     """Unlike `astype`, it folds nothing: TVM folds the cast of a constant without rounding or wrapping it."""
     return value if type_of(value) == number_type(dtype) else tirx.Cast(dtype, value)

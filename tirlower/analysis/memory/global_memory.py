@@ -101,14 +101,14 @@ def _split(tree: KernelTree, offset: Term) -> tuple[frozenset[tuple[Term, int]],
             addends += [(addend, factor) for addend in term.args]
         elif term.op == "mul" and term.args[1].op == "constant":
             addends.append((term.args[0], factor * int(term.args[1].value)))
-        elif not term.cuts and not _is_listable(tree, term):
+        elif not term.cuts and not _is_listable(term):
             start[term] += factor
         else:
             rest = terms.apply("add", rest, terms.scaled(term, factor))
     return frozenset(start.items()), rest
 
 
-def _is_listable(tree: KernelTree, term: Term) -> bool:
+def _is_listable(term: Term) -> bool:
     """`k % 2` is, though `k` may not be."""
     return not Evaluator(1, {}, _MOST_TRIPS).value(term).modulus
 
