@@ -87,7 +87,7 @@ class WrittenKernel:
             _operand_bytes(step, side)
             for step in self._products
             for side in (0, 1)
-            if _bare(step.factors[side]) is None and (side or element_bytes(step.factors[0]) == 1)
+            if _bare(step, side) is None and (side or element_bytes(step.factors[0]) == 1)
         ]
         room = SHARED_MEMORY_BYTES - _FOR_BARRIERS - sum(map(_bytes, (*once, *self._shared_operands))) - sum(operands)
         room -= sum(nbytes * each.stages for each, nbytes in looped.items() if each.stages)
@@ -148,7 +148,7 @@ class WrittenKernel:
             ]
         operands: list[tirx.Stmt] = []
         a, b = (
-            tirx.Cast(dtype_of(tile), self._operand(tile, factor, side, step.depth, operands))
+            tirx.Cast(dtype_of(tile), self._operand(step, tile, factor, side, operands))
             for side, factor in enumerate(factors)
         )
         return [*operands, *steps, self._writer.mma(extents, _assignment(tile, tirx.Add(whole(tile), tirx.Mul(a, b))))]
@@ -158,12 +158,14 @@ class WrittenKernel:
             return []
         return [self._writer.elementwise(tile.name, _extents(tile), _assignment(tile, value))]
 
-    def _operand(self, product: tirx.Buffer, factor: ir.Expr, side: int, depth: int, into: list[tirx.Stmt]) -> ir.Expr:
-        if _bare(factor) is not None and (is_shared(factor.source) or _may_stay_in_registers(factor, side)):
+    def _operand(
+        self, step: Accumulate, product: tirx.Buffer, factor: ir.Expr, side: int, into: list[tirx.Stmt]
+    ) -> ir.Expr:
+        if _bare(step, side) is not None and (is_shared(factor.source) or _may_stay_in_registers(factor, side)):
             return factor
         scope = "local" if side == 0 and element_bytes(factor) == 2 else "shared"
         name = f"{product.name}_{('left', 'right')[side]}"
-        tile = self._writer.allocate(name, [product.shape[side], depth], dtype_of(factor), scope)
+        tile = self._writer.allocate(name, [product.shape[side], step.depth], dtype_of(factor), scope)
         into += self._define(tile, substitute(substitute(factor, {AXES[side]: I}), {K: J}))
         return tile[AXES[side], K]
 
@@ -207,12 +209,12 @@ def _scalars(program: Program) -> list[tirx.Var]:
     return [*(var for var, _ in program.grid), *(s.counter if isinstance(s, Loop) else s.var for s in steps)]
 
 
-def _bare(factor: ir.Expr) -> tirx.Buffer | None:
-    """The tile, if the factor is all of one, as it is or transposed."""
-    is_plain = (
-        isinstance(factor, ir.TensorLoad) and factor.source.scope() != "global" and len(variables(factor.indices)) == 2
-    )
-    return factor.source if is_plain and all(isinstance(index, tirx.Var) for index in factor.indices) else None
+def _bare(product: Accumulate, side: int) -> tirx.Buffer | None:
+    """The tile, if that factor is all of one, as it is or transposed."""
+    factor, extents = product.factors[side], {AXES[side]: int(product.target.shape[side]), K: product.depth}
+    if not isinstance(factor, ir.TensorLoad) or factor.source.scope() == "global":
+        return None
+    return factor.source if dict(zip(factor.indices, map(int, factor.source.shape), strict=True)) == extents else None
 
 
 def _may_stay_in_registers(factor: ir.TensorLoad, side: int) -> bool:
@@ -220,7 +222,7 @@ def _may_stay_in_registers(factor: ir.TensorLoad, side: int) -> bool:
 
 
 def _operands_for_shared(product: Accumulate, steps: list[Any]) -> list[tirx.Buffer]:
-    tiles = [(tile, side) for side, factor in enumerate(product.factors) if (tile := _bare(factor)) is not None]
+    tiles = [(tile, side) for side in (0, 1) if (tile := _bare(product, side)) is not None]
     return [
         tile for tile, side in tiles if not is_shared(tile) and not _may_stay_in_registers(product.factors[side], side)
     ]

@@ -143,6 +143,18 @@ def test_skipped_tiles_stacked_boxes_and_a_store_cut_by_an_end_in_memory():
     assert all(operation in text for operation in ("copy_async", "tma_load", "tma_store"))
 
 
+def test_a_slice_from_the_start_of_a_tile_is_no_whole_operand():
+    @tiles.kernel
+    def in_halves(x, w, out):
+        tiles.grid(1)
+        a, b = x[:, :], w[:, :]
+        out[:, :] = a[:, :32] @ b[:32, :16] + a[:, 32:] @ b[32:, :16]
+
+    x, w = whole_numbers(64, 64), whole_numbers(64, 64, seed=1)
+    run(in_halves, x, w, out := np.zeros((64, 16), "float32"))
+    np.testing.assert_array_equal(out, x @ w[:, :16])
+
+
 def test_each_warpgroup_stores_its_columns_of_a_transposed_tile_of_bytes():
     @tiles.kernel
     def transposed(a, b, out):
