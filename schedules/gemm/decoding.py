@@ -60,7 +60,8 @@ class DecodingTrip:
         sections, turns = list(zip(product.decodings, self._accs, targets, strict=True)), itertools.cycle(held)
 
         loads, nests = self._stage_windows(), list[tirx.Stmt]()
-        starts = range(0, min(choice.tile_k, constant(product.k) or choice.tile_k), part)
+        whole_k = constant(product.decodings[0].is_term.b)  # `product.k` may be one CTA's part
+        starts = range(0, min(choice.tile_k, whole_k or choice.tile_k), part)
         for start in starts:
             depth = Side(product.axes.depth, k, part, start)
             copy, element = writer.operand(plain.source.name, plain, self._corner, across, depth, evict)

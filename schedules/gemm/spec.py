@@ -60,7 +60,7 @@ class Decoding:
     of_b: bool
     value: ir.Expr  # in the other operand's type
     scale: ir.Expr | None  # a float32 factor of each term, which runs of `scale_depth` terms share
-    is_term: ir.Expr  # whether `depth` is below K
+    is_term: tirx.LT  # `depth < K`
 
     @property
     def loads(self) -> list[ir.TensorLoad]:

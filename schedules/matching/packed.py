@@ -28,6 +28,11 @@ def packed_load(value: ir.Expr, own: tirx.Var, depth: tirx.Var) -> ir.TensorLoad
 
 def only_chooses(row: tirx.Var, values: list[ir.Expr], axes: set[tirx.Var]) -> bool:
     """Whether `row` does no more than pick the weights of a whole tile, through indices that `axes` do not move."""
-    outside = rewrite(values, ir.TensorLoad, lambda load: tirx.const(0, dtype_of(load)))
-    choices = [index for load in find(values, ir.TensorLoad) for index in load.indices if row in variables(index)]
-    return row not in variables(outside) and run_of(choices, row) % MMA_ROWS == 0 and not variables(choices) & axes
+
+    def is_choice(index: ir.Expr) -> bool:
+        return not variables(index) & axes and run_of(index, row) % MMA_ROWS == 0
+
+    def chosen(load: ir.TensorLoad) -> ir.Expr:
+        return load.source[tuple(0 if is_choice(index) else index for index in load.indices)]
+
+    return row not in variables(rewrite(values, ir.TensorLoad, chosen))

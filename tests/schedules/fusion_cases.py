@@ -217,6 +217,13 @@ def levels_from_a_table(it):
     ]
 
 
+def experts_with_a_table(it):
+    x, ids = it.tensor(it.m, K), it.tensor((it.m + 63) // 64, dtype="int32")
+    codes, levels = it.tensor(2, 72, K // 2, dtype="uint8"), it.tensor(16)
+    w = te.compute((2, 72, K), lambda e, j, k: levels[codes[e, j, k // 2].astype("int32") >> k % 2 * 4 & 15], "w")
+    return [it.sum(72, K, lambda i, j, k: f(x[i, k]) * f(w[ids[i // 64], j, k]))]
+
+
 def packed_weights_on_the_left(it):
     words, x = it.tensor(it.m, K // 4, dtype="int8"), it.tensor(40, K)
     return [it.sum(40, K, lambda i, j, k: f(words[i, k // 4].astype("int32") >> k % 4 * 2 & 3) * f(x[j, k]))]
@@ -319,7 +326,7 @@ MORE_FUSED = [rotary_interleaved, rotary_of_96, flat_norm_and_rotary, gate_quant
 MORE_FUSED += [gate_across_block_scales, four_bits_with_zero_points, levels_from_a_table, packed_weights_on_the_left]
 MORE_FUSED += [weights_scaled_in_float32, quantised_experts, fp8_weights, two_layers, softmax_between_layers]
 MORE_FUSED += [layers_by_index, gate_of_four_bits, gate_of_two_scaled_weights]
-MORE_FUSED += [reshaped_norm_and_rotary, rotary_of_pairs]
+MORE_FUSED += [reshaped_norm_and_rotary, rotary_of_pairs, experts_with_a_table]
 SPLIT = {
     two_wide_layers: "would compute it again",
     long_rows: "at most 256 columns",

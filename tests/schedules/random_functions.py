@@ -61,8 +61,8 @@ class Function:
                 [self.stage, self.chain, self.reduction, self.second_product, self.gate, self.rotation],
                 [4, 1, 2, 1, 1.5, 1.5 * (self.sizes["N"] == 32)],
             )[0]()
-        if sum(depth is not None for _, depth, _ in self.blocks) > 1:  # stream-K takes no full-tile input
-            self.config = self.config.replace("stream_k", "split_k=1")
+        if self.config.startswith("tile_k") and sum(depth is not None for _, depth, _ in self.blocks) > 1:
+            self.config = "split_k=1"  # what suits the packed weights may not suit another product
         self.outputs()
 
     # Tensors

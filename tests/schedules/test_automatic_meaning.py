@@ -68,7 +68,7 @@ def with_epilogue(epilogue, dtype):
     return tvm.script.from_source(text, {"T": T})
 
 
-@pytest.mark.parametrize("seed", [*range(int(os.environ.get("TIRLOWER_EXAMPLES", "16"))), 3483, 3597, 10586])
+@pytest.mark.parametrize("seed", [*range(int(os.environ.get("TIRLOWER_EXAMPLES", "16"))), 3483, 3666, 10586])
 def test_a_generated_function(seed):
     random_functions.check(seed)
 
