@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.torch.layers import (
     ROUTINGS,
@@ -61,6 +62,15 @@ def test_the_gradients_of_a_grouped_product(built):
 
 def test_no_tokens(built):
     check_gradients(layer(0, 72, 136, 3, 2, "uniform"))
+
+
+def test_a_retained_or_recomputed_graph_gives_the_same_gradient(built):
+    arguments = layer(40, 72, 136, 3, 2, "uniform")
+    down = arguments[2].requires_grad_()
+    total = checkpoint(experts, *arguments, use_reentrant=False).sum()
+    first, second = (torch.autograd.grad(total, down, retain_graph=retains)[0] for retains in (True, False))
+    assert torch.equal(first, second)
+    assert_close(first, *torch.autograd.grad(reference(*arguments).sum(), down))
 
 
 def test_only_the_wanted_gradients_under_autocast(built):
