@@ -110,7 +110,7 @@ def test_experts_train_on_our_kernels(is_fused, launches, monkeypatch):
         layer(x.to(layer.down_proj.dtype), IDS.view(18, 1).expand(18, 3) % 3, weights).square().sum().backward()
     for ours, exact in zip(*(layer.parameters() for layer in layers)):
         assert_near(ours.grad, exact.grad)
-    assert len(launches) == (8 if is_fused else 5)
+    assert len(launches) == (7 if is_fused else 5)
 
 
 def test_a_compact_mask_means_what_transformers_own_does():

@@ -18,7 +18,7 @@ _MOST_TRIPS = 32  # of a loop that is written out; a longer one stays a single p
 class Remainder:
     steps: list[tirx.Stmt]
     pieces: list[tirx.Stmt]
-    lasting: set[tirx.Buffer]  # the tiles that outlive a piece
+    lasting: set[tirx.Var]  # the tiles that outlive a piece
     obstacle: Immovable | None
 
 
@@ -43,7 +43,7 @@ def find_remainder(body: tirx.Stmt, tail: list[tirx.Stmt]) -> Remainder | None:
     if any(not tirx.is_buffer_var(var) or is_scalar(var) for var in effects_of(sequence(steps)).writes):
         obstacle = Immovable("a scalar is set among the stores", "Set it before the accumulator is copied")
     own = {each.buffer for each in find(steps, tirx.AllocBuffer) if not is_shared(each.buffer)}
-    lasting = tiles - own
+    lasting = set(tiles - own)
     return Remainder(steps, [without_allocations(piece, lasting) for piece in _pieces(steps)], lasting, obstacle)
 
 

@@ -1,5 +1,6 @@
 """The forward pass, in 16 bits and in FP8."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from tirlower.torch.operators import FP8, aligned, blocks, packed, run_tiles
 
 
 def infer(*tensors: Tensor, gate: str) -> Tensor:
-    return (_run if dispatch.can_skip_dispatcher(*tensors) else _FORWARD)(*tensors, gate)
+    call: Callable[..., Tensor] = _run if dispatch.can_skip_dispatcher(*tensors) else _FORWARD
+    return call(*tensors, gate)
 
 
 def infer_fp8(*tensors: Any, gate: str) -> Tensor:
-    return (_run_fp8 if dispatch.can_skip_dispatcher(*tensors) else _FP8)(*tensors, gate)
+    call: Callable[..., Tensor] = _run_fp8 if dispatch.can_skip_dispatcher(*tensors) else _FP8
+    return call(*tensors, gate)
 
 
 def run_experts(
