@@ -1,5 +1,6 @@
 """Inductor takes many seconds to compile for the CPU, so most of these run the rewritten graphs as they are."""
 
+import functools
 import random
 
 import pytest
@@ -9,7 +10,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from tests.torch.compiling import compiled, taken  # noqa: E402
-from tirlower.torch import account  # noqa: E402
+from tirlower.torch import account, compiler  # noqa: E402
+from tirlower.torch.compiler import products  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("built")
 N, K = 16, 24
@@ -66,6 +68,37 @@ def twice(x, w):
 def test_what_is_fused(function, tensors, details):
     assert_agrees(function, *tensors)
     assert taken() == details
+
+
+def test_products_of_one_value_read_one_copy_of_it(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(compiler, "take_products", lambda graph: graphs.append(graph) or products.take_products(graph))
+    assert_agrees(lambda x, w, v: ((y := x.tanh()) @ w.T, (y @ v.T).relu()), X, W, V)
+    first, second = (node.args[0] for node in graphs[0].nodes if node.target is torch.ops.tirlower.fused_matmul.default)
+    assert first is second
+    assert "force_stride_order" in str(first.target)
+
+
+def embedded(x, w, bias, cos, sin, turn=lambda first, second: (-second, first)):
+    heads = functional.linear(x, w, bias).view(*x.shape[:2], -1, 64).transpose(1, 2)
+    return heads * cos[:, None] + torch.cat(turn(heads[..., :32], heads[..., 32:]), -1) * sin[:, None]
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "detail"),
+    [
+        (embedded, 1, "with add, mul, rotate, mul, add"),
+        (embedded, 2, "with add, mul, rotate, mul, add"),
+        (functools.partial(embedded, turn=lambda first, second: (first, -second)), 1, "with add"),
+        (functools.partial(embedded, turn=lambda first, second: (-first, second)), 1, "with add"),
+    ],
+    ids=["one table", "a table for each sequence", "not swapped", "the other half negated"],
+)
+def test_a_rotary_embedding_joins_its_projection(function, batch, detail, monkeypatch):
+    monkeypatch.setattr(products, "_ELEMENTS_TO_FILL_THE_GPU", 1)
+    tables = normal(2, batch, 5, 64).tanh()
+    assert_agrees(function, X, normal(128, K) / 4, normal(128), tables[0].clone(), tables[1].clone())
+    assert taken() == [detail]
 
 
 UNARY = [functional.silu, functional.gelu, functional.leaky_relu, functional.hardswish, functional.elu, torch.tanh]

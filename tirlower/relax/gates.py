@@ -39,11 +39,11 @@ def _gated_units(mod: tvm.IRModule) -> Iterator[tuple[ir.GlobalVar, ir.GlobalVar
     """Pairs of products of one operand by weights of one shape, where only the second's epilogue reads the first."""
     bodies = [func.body for func in mod.functions.values() if isinstance(func, relax.Function)]
     for block in [each for body in bodies for each in body.blocks if isinstance(each, relax.DataflowBlock)]:
-        values = {binding.var: binding.value for binding in block.bindings}
+        values: dict[relax.Var, Any] = {binding.var: binding.value for binding in block.bindings}
         for gate, users in relax.analysis.udchain(block).items():
-            if not isinstance(gate, relax.DataflowVar) or len(users) != 1:
+            if not isinstance(gate, relax.DataflowVar) or len(users) != 1 or users[0] not in values:
                 continue
-            first, second = values.get(gate), values.get(users[0])
+            first, second = values[gate], values[users[0]]
             if (one := _factors(mod, first)) and (other := _factors(mod, second)):
                 is_alike = tvm_ffi.structural_equal([first.ty, one[1].ty], [second.ty, other[1].ty])
                 if is_alike and one[0].same_as(other[0]) and not gate.same_as(other[1]):
@@ -52,7 +52,7 @@ def _gated_units(mod: tvm.IRModule) -> Iterator[tuple[ir.GlobalVar, ir.GlobalVar
 
 def _factors(mod: tvm.IRModule, call: Any) -> list[relax.Expr] | None:
     """The two 16-bit arguments that a call multiplies, if it computes one product of matrices."""
-    if call is None or callee(call) != "relax.call_tir":
+    if callee(call) != "relax.call_tir":
         return None
     func = mod[call.args[0]]
     products = [block for block in find(func.body, s_tir.SBlock) if is_matrix_product(block)]

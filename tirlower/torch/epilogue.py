@@ -3,6 +3,9 @@
     add %0 %1; sigmoid %2; mul %2 %3; store_bfloat16 %4            silu(product + bias)
 
 %0 is the product. The other inputs come next, and then each step's result. Any other operand is a number.
+
+Two things serve a rotary embedding. `rotate %0 128.0` is (-second half, first half) of each run of 128 columns, and an
+input that is narrower than the product is repeated along its rows.
 """
 
 import operator
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 from tvm import te, tirx
 
 from tirlower.errors import ArgumentError
+from tirlower.ir.nodes import constant
 from tirlower.schedules.dtypes import FLOAT32, OUTPUT_TYPES
 
 STORE = "store_"
@@ -42,7 +46,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _COMPARISONS: dict[str, Callable[..., Any]] = {"lt": tirx.LT, "le": tirx.LE, "gt": tirx.GT, "ge": tirx.GE}
 _BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", *_COMPARISONS)
 OPERATIONS = dict.fromkeys(_ARITHMETIC, 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}  # and how many operands each has
-_STEPS = OPERATIONS | {STORE + dtype: 1 for dtype in OUTPUT_TYPES}
+_STEPS = OPERATIONS | {"rotate": 2} | {STORE + dtype: 1 for dtype in OUTPUT_TYPES}
 
 
 class Step(NamedTuple):
@@ -86,12 +90,18 @@ def apply(steps: Sequence[Step], product: te.Tensor, inputs: Sequence[te.Tensor]
         if isinstance(operand, float):
             return _constant(operand)
         tensor = values[operand]
-        is_single = [isinstance(extent, tirx.IntImm) and extent.value == 1 for extent in tensor.shape]
-        own = zip(is_single, indices[-len(is_single) :], strict=True)
-        return tensor(*(0 if single else index for single, index in own)).astype(FLOAT32)
+        (row, column), (*rows, columns) = indices, tensor.shape
+        if int(columns) != int(product.shape[1]):
+            column = column % int(columns) if int(columns) > 1 else 0
+        return tensor(*(0 if constant(each) == 1 else row for each in rows), column).astype(FLOAT32)
 
     def stage(step: Step, name: str) -> te.Tensor:
         def element(i: Any, j: Any) -> Any:
+            if step.operation == "rotate":
+                value, half = step.operands[0], int(step.operands[1]) // 2
+                if half < 1 or int(product.shape[1]) % (2 * half):
+                    raise ArgumentError(f"{step} does not cut {product.shape[1]} columns into runs of two halves.")
+                return tirx.if_then_else(j % (2 * half) < half, -read(value, (i, j + half)), read(value, (i, j - half)))
             operands = [read(operand, (i, j)) for operand in step.operands]
             if step.operation in _COMPARISONS:
                 return tirx.Select(_COMPARISONS[step.operation](*operands), _constant(1), _constant(0))

@@ -23,7 +23,8 @@ _NAMES = ("a", "b", "second")
 
 class _Input(NamedTuple):
     dtype: str
-    varies: tuple[bool, ...]  # along each of its axes, which are the last of the result's
+    by_row: tuple[bool, ...]  # whether it varies with the row; empty for a vector
+    columns: int
 
 
 def _matrix(name: str, rows: Any, columns: Any, dtype: str, transposed: bool) -> tuple[te.Tensor, Any]:
@@ -45,9 +46,8 @@ def _fused_schedule(
 
     weights, (product, *second) = zip(*map(multiply, range(1, len(layout))), strict=True)
     others = []
-    for at, (kind, varies) in enumerate(inputs):
-        shape = [side if own else 1 for side, own in zip((rows, n)[2 - len(varies) :], varies, strict=True)]
-        others.append(te.placeholder(shape, kind, f"input{at}"))
+    for at, (kind, by_row, columns) in enumerate(inputs):
+        others.append(te.placeholder([*(rows if varies else 1 for varies in by_row), columns], kind, f"input{at}"))
     outputs = epilogue.apply(epilogue.parse(text, len(second) + len(others)), product, [*second, *others])
     return schedules.auto(te.create_prim_func([a, *weights, *others, *outputs]), **options)
 
@@ -57,7 +57,7 @@ def run(
 ) -> list[torch.Tensor]:
     """epilogue(a[M, K] @ b[K, N], *inputs), or epilogue(a @ b, a @ second, *inputs) as in a gated unit.
 
-    An input has one or two axes, and is broadcast to [M, N].
+    An input has one or two axes, and is broadcast to [M, N], or repeated to N columns.
     """
     matrices = (a, b) if second is None else (a, b, second)
     layout = "".join(["NT"[_is_transposed(each)] for each in matrices])
@@ -98,7 +98,7 @@ def _prepare(
 
 def kernel(matrices: tuple[Described, ...], others: tuple[Described, ...], layout: str, text: str) -> operators.Launch:
     ((m, k), dtype), ((_, n), _), *_ = matrices
-    inputs = tuple(_Input(name_of(kind), tuple(side != 1 for side in shape)) for shape, kind in others)
+    inputs = tuple(_Input(name_of(kind), tuple(side != 1 for side in shape[:-1]), shape[-1]) for shape, kind in others)
     problem = (n, k, name_of(dtype), layout, inputs, text)
     if layout[0] == "T":  # M is a stride of `a`, which TMA must be known to serve
         return operators.kernel_for(_fused_schedule, m, *problem)
@@ -117,8 +117,8 @@ def _fused_result(
         operators.check_shape("second", given, b, "the shape of b")
     shape = (a[0], b[1])
     for given, _ in inputs:
-        sides = zip(reversed(given), reversed(shape), strict=False)
-        if len(given) not in (1, 2) or any(size != whole for size, whole in sides if not _is_one(size)):
+        has_rows = len(given) == 1 or (len(given) == 2 and (_is_one(given[0]) or given[0] == shape[0]))
+        if not has_rows or (given[-1] != shape[1] and (not given[-1] or shape[1] % given[-1])):
             raise ArgumentError(f"An input of the epilogue has shape {tuple(given)}, which does not fit {shape}.")
     steps = epilogue.parse(text, len(second) + len(inputs))
     return shape, [getattr(torch, name) for name in epilogue.output_types(steps)]

@@ -52,12 +52,22 @@ def is_laid_out_alike(first: Any, second: Any) -> bool:
     return one.dtype == other.dtype and same(one.shape, other.shape) and same(one.stride(), other.stride())
 
 
-def is_same_value(first: Any, second: Any) -> bool:
-    """Each linear layer makes its own view of its input, and under autocast its own conversion."""
-    if first is second:
-        return True
-    is_repeated = first.target is second.target and first.target in (*RESHAPES, *COPIES)
-    return is_repeated and is_laid_out_alike(first, second) and is_same_value(first.args[0], second.args[0])
+def shared(node: Any) -> fx.Node:
+    """The first node that makes the same view or copy of the same value. It takes over this one's users.
+
+    Each linear layer makes its own view of its input, and under autocast its own conversion. Inductor would store each.
+    """
+    if node.target not in (*RESHAPES, *COPIES, aten.unsqueeze.default, aten.expand.default):
+        return node
+    source = shared(node.args[0])
+    first = min(user for user in source.users if user.target is node.target and is_laid_out_alike(user, node))
+    if first is not node:
+        node.replace_all_uses_with(first, lambda user: user.op != "output")  # two results must not share memory
+    return first
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def check_operands(*tensors: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config
+from torch._inductor import config, inductor_prims
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 from tirlower import hardware
@@ -29,9 +29,11 @@ from tirlower.torch.compiler.nodes import (
     insert,
     is_contiguous,
     is_laid_out_alike,
-    is_same_value,
+    only_user,
+    shared,
     value_of,
 )
+from tirlower.torch.compiler.rotary import take_rotary
 from tirlower.torch.epilogue import STORE, as_text
 from tirlower.torch.grouped import grouped_untransposed
 
@@ -49,6 +51,7 @@ _ELEMENTS_TO_FILL_THE_GPU = hardware.SM_COUNT * 128 * 128
 
 def take_products(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if node.target in _DENSE]:
+        shared(node.args[-2])
         _separate_gate(node)
     for node in [node for node in graph.nodes if node.target in (*_DENSE, aten._grouped_mm.default, *_LEFT)]:
         if node._erased:  # it was an earlier product's second
@@ -59,6 +62,18 @@ def take_products(graph: fx.Graph) -> None:
             (_take_dense if node.target in _DENSE else _take_grouped)(node)
         except Left as why:
             decide(node, False, str(why))
+    for node in list(graph.nodes):
+        _store_once(node)
+
+
+def _store_once(node: fx.Node) -> None:
+    """What Inductor has yet to store, it would store anew for each of our kernels that reads it."""
+    readers = [user for user in node.users if user.target is fused.fused_matmul]
+    if len(readers) < 2 or node.op != "call_function" or not is_contiguous(tensor := value_of(node)):
+        return
+    if None not in (strides := list(map(fixed, tensor.stride()))):
+        stored = insert(min(readers), inductor_prims.force_stride_order, node, strides)
+        node.replace_all_uses_with(stored, readers.__contains__)
 
 
 def _take_dense(node: fx.Node) -> None:
@@ -72,8 +87,7 @@ def _take_dense(node: fx.Node) -> None:
     if epilogue is None:
         raise Left("its bias is neither a contiguous vector nor a contiguous matrix")
     if not config.emulate_precision_casts:
-        joint = (epilogues.joined(epilogue, other) for other in _siblings(node))
-        epilogue = next(filter(None, joint), None) or epilogues.grow(epilogue)
+        epilogue = _best(epilogue)
     names = [step.operation for step in epilogue.steps() if not step.operation.startswith(STORE)]
     decide(node, True, f"with {', '.join(names)}" if names else "with no epilogue")
     if epilogue.second is not None:
@@ -81,11 +95,20 @@ def _take_dense(node: fx.Node) -> None:
     _replace(epilogue, a, b)
 
 
+def _best(bare: Epilogue) -> Epilogue:
+    # A tile must hold whole heads, and all of the depth, which would leave SMs idle in a small product.
+    fills_the_gpu = (fixed(value_of(bare.product).numel()) or 0) >= _ELEMENTS_TO_FILL_THE_GPU
+    if fills_the_gpu and (rotary := take_rotary(bare)):
+        return rotary
+    joint = (epilogues.joined(bare, other) for other in _siblings(bare.product))
+    return next(filter(None, joint), None) or epilogues.grow(bare)
+
+
 def _siblings(node: fx.Node) -> Iterator[fx.Node]:
     """The later products of the same left operand, by a weight like this one's."""
     a, b = node.args[-2:]
     for other in sorted(each for target in _DENSE for each in node.graph.find_nodes(op=node.op, target=target)):
-        if other > node and is_same_value(other.args[-2], a) and is_laid_out_alike(other.args[-1], b):
+        if other > node and other.args[-2] is a and is_laid_out_alike(other.args[-1], b):
             yield other
 
 
@@ -126,7 +149,7 @@ def _replace(epilogue: Epilogue, a: Any, b: Any) -> None:
             node = next(each for each in node.all_input_nodes if each in epilogue.values)
         return [] if node.target in _DENSE else [node.args[1]]
 
-    inputs = [add(aten.reshape.default, each.node, list(each.shape)) for each in epilogue.inputs.values()]
+    inputs = [shared(add(aten.reshape.default, each.node, list(each.shape))) for each in epilogue.inputs.values()]
     outputs, results = epilogue.outputs, epilogue.results
     second = [] if epilogue.second is None else [epilogue.second.args[-1]]
     stored = add(fused.fused_matmul, a, b, inputs, as_text(epilogue.steps()), *second)
@@ -144,8 +167,8 @@ def _replace(epilogue: Epilogue, a: Any, b: Any) -> None:
 
 def _separate_gate(node: fx.Node) -> None:
     """Make two products of one whose halves meet again elementwise, as they are in a model with two weights."""
-    reshape = _only_user(node)
-    split = _only_user(reshape) if reshape and reshape.target in RESHAPES else reshape
+    reshape = only_user(node)
+    split = only_user(reshape) if reshape and reshape.target in RESHAPES else reshape
     if reshape is None or split is None or split.target not in _SPLITS or len(split.users) != 2:
         return
     *bias, a, b = node.args
@@ -173,10 +196,6 @@ def _separate_gate(node: fx.Node) -> None:
         node.graph.erase_node(item)
     for dead in dict.fromkeys([split, reshape, node]):
         node.graph.erase_node(dead)
-
-
-def _only_user(node: fx.Node) -> fx.Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def _take_grouped(node: fx.Node) -> None:
