@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -123,7 +124,7 @@ def _prepare(
     scale: float | None,
     window: int | None,
     lse: bool,
-) -> operators.Launch:
+) -> Callable[..., None]:
     _check(tensors, firsts)
     ((_, length, heads, width), dtype), (keys, _), _, *ranges = tensors
     if length == 1 and not firsts:

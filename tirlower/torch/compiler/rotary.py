@@ -58,7 +58,7 @@ def _embedding_of(x: fx.Node, width: int) -> list[fx.Node] | None:
             return None
         chain.append(user)
     _, negated, turned, crossed, y = chain
-    is_turned = only_user(first) is turned and turned.args in [([negated, first], axis) for axis in (-1, 3)]
+    is_turned = turned.args in [([negated, first], axis) for axis in (-1, 3)] and only_user(first) is turned
     is_summed = straight.target is aten.mul.Tensor and only_user(straight) is y and is_laid_out_alike(x, y)
     is_by_tables = len(straight.all_input_nodes) == len(crossed.all_input_nodes) == 2
     return [first, second, negated, turned, straight, crossed, y] if is_turned and is_summed and is_by_tables else None
