@@ -34,9 +34,13 @@ def over_one_axis(stage: Stage) -> tuple[tirx.Var, ir.Expr, ir.Expr]:
 
 
 def factors_of(term: ir.Expr, depth: tirx.Var, is_whole_term: bool = True) -> Iterator[ir.Expr]:
-    """A 16-bit product counts as one factor, unless it is the whole term, or all of it but a scale."""
+    """A 16-bit product counts as one factor, unless it is the whole term, or all of it but a scale.
+
+    So does one of FP8. One of 8-bit integers wraps, and always counts as one.
+    """
     term = _uncast(term)
-    if isinstance(term, tirx.Mul) and (is_whole_term or dtype_of(term) not in HALF_TYPES):
+    is_rounded, wraps = dtype_of(term) in (*HALF_TYPES, *FP8_TYPES), dtype_of(term) in BYTE_INTEGERS
+    if isinstance(term, tirx.Mul) and not wraps and (is_whole_term or not is_rounded):
         for factor, other in ((term.a, term.b), (term.b, term.a)):
             yield from factors_of(factor, depth, is_whole_term and depth not in variables(other))
     else:

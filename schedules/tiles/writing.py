@@ -39,7 +39,7 @@ class WrittenKernel:
         self._program, self._writer = program, NestWriter(suffix)
         steps = list(walk(program.body))
         self._products = list(filter(is_product, steps))
-        self._shared_operands = {tile for step in self._products for tile in _operands_for_shared(step, steps)}
+        self._shared_operands = {tile for step in self._products for tile in _operands_for_shared(step)}
         self._tiles: dict[tirx.Var, tirx.Var] = {}
         self._plan_staging(steps)
         for step in (step for step in steps if isinstance(step, Step) and not isinstance(step, Store)):
@@ -221,7 +221,7 @@ def _may_stay_in_registers(factor: ir.TensorLoad, side: int) -> bool:
     return side == 0 and element_bytes(factor) == 2 and factor.indices[0].same_as(I)
 
 
-def _operands_for_shared(product: Accumulate, steps: list[Any]) -> list[tirx.Buffer]:
+def _operands_for_shared(product: Accumulate) -> list[tirx.Buffer]:
     tiles = [(tile, side) for side in (0, 1) if (tile := _bare(product, side)) is not None]
     return [
         tile for tile, side in tiles if not is_shared(tile) and not _may_stay_in_registers(product.factors[side], side)

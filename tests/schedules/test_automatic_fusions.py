@@ -54,6 +54,16 @@ def test_an_input_that_a_reduction_reads_too_is_not_counted_on_to_hold_the_outpu
     tirlower.lower(schedules.auto(function(residual_and_rms_norm), expected_m=ROWS), strict=True)
 
 
+def test_a_product_of_bytes_still_wraps():
+    def write(it):
+        x, w = (it.tensor(rows, 32, dtype="int8") for rows in (it.m, 16))
+        return [
+            it.sum(16, 32, lambda i, j, k: x[i, k].astype("int32") * (w[j, k] * tirx.const(3, "int8")).astype("int32"))
+        ]
+
+    lowered_and_checked(function(write), 8, expected_m=8)
+
+
 def test_a_maximum_that_does_not_start_from_the_identity():
     X, r = te.placeholder((8, 256), F32), te.reduce_axis((0, 256))
     at_least_one = te.comm_reducer(lambda a, b: te.max(a, b), lambda dtype: tirx.const(1, dtype))
