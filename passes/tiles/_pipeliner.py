@@ -101,10 +101,17 @@ class Trip:
         if fed := self.closure(self.closure(uses) & set(self.products)):
             ordering = self.ordering(fed, self.copyable(fed))
             first = self.products[0]
-            if first not in fed and not nx.ancestors(ordering, first) & fed and self.can_be_late(fed):
+            ahead = nx.ancestors(ordering, first)
+            if first not in fed and not ahead & fed and self.can_be_late(fed) and not self._rewrites_slots(fed, ahead):
                 yield fed
         if (after := self.closure(self.graph[self.products[-1]])) and self.can_be_late(after):
             yield after
+
+    def _rewrites_slots(self, late: Steps, ahead: set[int]) -> bool:
+        """In the shadow of a late product that reads the same tile. ThreadSync could not tell the two slots apart."""
+        operands = {tile for at in late if at in self.products for tile in effects_of(self.steps[at]).reads}
+        shadowed = [step for at, step in enumerate(self.steps) if at not in late | ahead and Nest.match(step)]
+        return any(effects_of(step).writes & operands & self.slotted for step in shadowed)
 
     def only_releases(self, late: Steps) -> bool:
         return all(is_release(self.steps[at]) for at in late)

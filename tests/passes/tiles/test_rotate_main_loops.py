@@ -80,11 +80,22 @@ def test_the_schedule_may_name_the_late_steps(behind, steps):
     assert_keeps_its_meaning(sch)
 
 
-@pytest.mark.parametrize("specialize", [0, 1])
-def test_a_slot_that_threads_change_and_a_late_product_reads_gets_its_barrier(specialize):
-    loop = p.k_loop(p.LOAD_A, p.LOAD_B, p.each("a[i, j] = T.max(a[i, j], T.float16(0))"), p.MMA)
-    text = p.program(p.CLEAR, loop, p.ROUND, p.STORE)
-    assert_keeps_its_meaning(schedule(text, pipeline={"k": 3}, specialize=specialize, behind={"k": ["acc"]}))
+SQUARE = p.MMA.replace("acc", "two").replace("a[i", "b[i")
+CHAINED = [p.each("p[i, j] = f16(T.min(T.max(acc[i, j], T.float32(-2)), T.float32(2)))"), p.MMA.replace("a[i", "p[i")]
+
+
+@pytest.mark.parametrize(
+    ("steps", "behind"),
+    [
+        ([SQUARE, p.each("a[i, j] = T.max(a[i, j], T.min(f16(two[i, j]), T.float16(1)))"), p.MMA], {}),
+        ([p.each("a[i, j] = T.max(a[i, j], T.float16(0))"), p.MMA, *CHAINED, SQUARE], {"k": ["acc"]}),
+    ],
+    ids=["after a product", "before a late one"],
+)
+def test_threads_may_change_a_slot_that_a_product_reads(steps, behind):
+    loop, result = p.k_loop(p.LOAD_A, p.LOAD_B, *steps), p.each("c[i, j] = f16(acc[i, j] + two[i, j])")
+    text = p.program(p.CLEAR, p.CLEAR.replace("acc", "two"), loop, result, p.STORE)
+    assert_keeps_its_meaning(schedule(text, pipeline={"k": 3}, specialize=1, behind=behind))
 
 
 def test_late_steps_that_cannot_be_had_are_remarked_on():
