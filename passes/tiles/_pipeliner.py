@@ -89,10 +89,14 @@ class Trip:
         return graph
 
     def closure(self, seeds: Iterable[int]) -> Steps:
-        """The steps, those that depend on them, and the waits for slots that only these use."""
+        """The steps, those that depend on them, and the wait for and changes to a slot that only these use."""
         late = {at for seed in seeds for at in (seed, *nx.descendants(self.graph, seed))}
-        waits = [at for at, step in enumerate(self.steps) if _is_slot_wait(step)]
-        return frozenset(late | {at for at in waits if set(self.graph[at]) <= late})
+        for at, step in reversed(list(enumerate(self.steps))):
+            users, written = set(self.graph[at]), effects_of(step).writes
+            changes_a_slot = bool(written) and written <= self.slotted and not is_fill(step)
+            if users <= late and (_is_slot_wait(step) or (changes_a_slot and users & set(self.products))):
+                late.add(at)
+        return frozenset(late)
 
     def choices(self) -> Iterator[Steps]:
         """The sets of late steps that the rule would like, best first."""

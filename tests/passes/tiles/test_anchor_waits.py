@@ -15,6 +15,10 @@ def test_the_wait_after_a_softmax_is_anchored_in_the_masked_and_the_clear_loop(r
     assert anchors(schedules.attention(1, 64, tile=(rows, 128))) == want
 
 
+def test_clearing_the_end_of_a_cut_tile_leaves_the_softmax_in_the_shadow():
+    assert anchors(schedules.attention(1, 128, key_ranges=True)) == 2
+
+
 @pytest.mark.parametrize("text", [p.MATMUL, p.PROMOTED], ids=["matmul", "promoted"])
 def test_a_wait_with_nothing_in_its_shadow_is_left_alone(text):
     assert anchors(schedule(text, pipeline={"k": 2}, specialize=1)) == 0
