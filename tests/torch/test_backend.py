@@ -45,6 +45,11 @@ def normalised(x, w, residual):
     return h, h.float().square().mean(-1)
 
 
+def read_elsewhere_too(x, w, other):
+    y = x @ w.T
+    return y * other, (y * other.flip(1)).sum(-1)
+
+
 def twice(x, w):
     y = x @ w.T
     return y + y.sum(-1, keepdim=True)
@@ -61,6 +66,7 @@ def twice(x, w):
         (lambda x, w, v: (x @ w.T) * (x.flip(0) @ v.T), (X, W, V), ["with mul", "with no epilogue"]),
         (lambda x, w, v: (x @ w.T, (x @ v.T).relu()), (X, W, V), ["with no epilogue", "with relu"]),
         (normalised, (X, W, RESIDUAL), ["with add"]),
+        (read_elsewhere_too, (X, W, RESIDUAL / 8), ["with no epilogue"]),
         (twice, (X, W), ["with no epilogue"]),
         (lambda x, w, table: x @ w.T + table, (X, W, RESIDUAL[0]), ["with no epilogue"]),
     ],

@@ -221,7 +221,8 @@ def _traffic(epilogue: Epilogue) -> float:
     read = {last} | {stored_as(node) for node, user in users if user.op != "output"}.intersection(earlier)
     # An input that Inductor would have computed on the fly now has to be stored.
     saved = sum(value_of(node).itemsize * (-1 if _is_never_stored(node) else 1) for node in absorbed)
-    return sum(value_of(node).itemsize for node in read) - saved
+    # Where a second result is read, the kernel that reads it tends to need the same inputs. So it loses a tie.
+    return sum(value_of(node).itemsize for node in read) - saved + (len(read) - 1) / 2
 
 
 def _is_never_stored(node: fx.Node) -> bool:
