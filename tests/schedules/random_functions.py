@@ -64,6 +64,8 @@ class Function:
         if self.config.startswith("tile_k") and sum(depth is not None for _, depth, _ in self.blocks) > 1:
             self.config = "split_k=1"  # what suits the packed weights may not suit another product
         self.outputs()
+        if any(shape[-2:] == ["N", "M"] for shape, _, _ in self.params.values()):  # it may be a full-tile input
+            self.config = self.config.replace("stream_k", "split_k=1")
 
     # Tensors
 
