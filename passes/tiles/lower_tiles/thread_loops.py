@@ -1,6 +1,7 @@
 """Nests that touch no local tile: their iterations are dealt out to threads, neighbours to neighbours."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 
 from tvm import ir, tirx
@@ -21,6 +22,7 @@ from tirlower.passes.tiles.lower_tiles.warps import Threads
 _SMALLEST_ASYNC_COPY = 4
 _IN_FLIGHT = 8  # accesses that a thread starts before it needs the first; the load warps have few registers
 _MOST_HELD_INDICES = 16
+_CACHE_LINE = 128
 
 Position = dict[tirx.Var, ir.Expr]
 
@@ -36,18 +38,30 @@ def lower_async_load(nest: Nest, layouts: Layouts, threads: Threads, facts: Fact
     for var, extent in nest.axes:
         facts.bind(var, extent)
     width = vector_width(copy, facts)
-    deal, nbytes = _Deal(nest, width, threads), width * element_bytes(copy.tensor)
+    nbytes = width * element_bytes(copy.tensor)
 
-    def start(source: ir.TensorLoad, guard: ir.Expr | None, trip: ir.Expr) -> tirx.Stmt:
+    def start(source: ir.TensorLoad, guard: ir.Expr | None) -> tirx.Stmt:
         valid = tirx.const(True, "bool") if guard is None else guard
         if guard is not None:  # the address is computed even if the copy is not valid
             source = source.source[tuple(with_safe_reads(index, facts) for index in source.indices)]
-        step = ops.CopyAsync(tirx.address_of(copy.tile), tirx.address_of(source), nbytes, valid).stmt()
+        return ops.CopyAsync(tirx.address_of(copy.tile), tirx.address_of(source), nbytes, valid).stmt()
+
+    def on_trip(deal: _Deal, trip: ir.Expr, step: tirx.Stmt) -> tirx.Stmt:
         return deal.trip(trip, lambda at: layouts.resolve(substitute(step, at)))
 
-    gather = Gather.match(copy)
-    if gather is None or deal.trips > _MOST_HELD_INDICES:
-        return deal.in_batches(lambda trip: start(copy.tensor, copy.guard, trip))
+    def without_held_indices() -> tirx.Stmt:
+        whole = _Deal(nest, width, threads)
+        return whole.in_batches(lambda trip: on_trip(whole, trip, start(copy.tensor, copy.guard)))
+
+    if (gather := Gather.match(copy)) is None:
+        return without_held_indices()
+    # A thread copies its piece of every cache line of a row, and so needs as few indices as it can.
+    of_rows, (column, columns) = nest.axes
+    line = _CACHE_LINE // element_bytes(copy.tensor)
+    line = line if columns % line == 0 else columns
+    deal = _Deal(replace(nest, axes=(of_rows, (column, line))), width, threads)
+    if deal.trips > _MOST_HELD_INDICES:
+        return without_held_indices()
     rows = registers(f"{copy.tile.source.name}_rows", deal.trips, dtype_of(gather.row))
 
     def fill(held: tirx.Buffer, value: Callable[[ir.Expr], ir.Expr]) -> tirx.Stmt:
@@ -58,7 +72,14 @@ def lower_async_load(nest: Nest, layouts: Layouts, threads: Threads, facts: Fact
     fetch = fill(fetched, lambda _: within_bounds(gather.lookup))
     decode = fill(rows, lambda n: gather.row_from(fetched[n]))
     reads = IndexReads(tirx.AllocBuffer(fetched), fetch, tirx.AllocBuffer(rows), decode).stmt()
-    return sequence([reads, repeat("trip", deal.trips, lambda trip: start(*gather.from_row(rows[trip]), trip))])
+
+    def along_a_row(trip: ir.Expr) -> tirx.Stmt:
+        step = start(*gather.from_row(rows[trip]))
+        return repeat(
+            "line", columns // line, lambda n: on_trip(deal, trip, substitute(step, {column: column + n * line}))
+        )
+
+    return sequence([reads, repeat("trip", deal.trips, along_a_row)])
 
 
 def lower_nest(nest: Nest, layouts: Layouts, threads: Threads, facts: Facts) -> tirx.Stmt:
