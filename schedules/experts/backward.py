@@ -69,14 +69,17 @@ def through_gate(
 def sum_over_rows(
     by_token: Any, by_row: Any, sources: Any, spans: Any, out: Any, top_k: int, tiling: Tiling, transposed: bool
 ) -> None:
-    """out[expert] = the sum of outer(by_token[token], by_row[row]) over its rows, or that transposed."""
+    """out[expert] = the sum of outer(by_token[token], by_row[row]) over its rows, or that transposed.
+
+    Without `sources`, `by_token` has been copied to the rows already.
+    """
     counts = tiles.cdiv(by_token.shape[1], tiling.height), tiles.cdiv(by_row.shape[1], tiling.width)
     expert, m, n = tiles.grid(out.shape[0], *counts, band=tiling.band, defer_stores=tiling.defer_stores)
     left, right, first = tiles.block(m, tiling.height), tiles.block(n, tiling.width), spans[expert, 0]
     total = tiles.zeros(tiling.height, tiling.width)
     for k in tiles.range(tiles.cdiv(spans[expert, 1], tiling.depth), stages=tiling.stages):
         rows = tiles.span(first + k * tiling.depth, tiling.depth)
-        total += by_token[sources[rows] // top_k, left].T @ by_row[rows, right]
+        total += by_token[rows if sources is None else sources[rows] // top_k, left].T @ by_row[rows, right]
     if transposed:
         for chunk in tiles.range(tiling.width // _STORED_ROWS):
             part = tiles.block(chunk, _STORED_ROWS)

@@ -8,6 +8,7 @@ from tirlower.hardware import MMA_ROWS
 HEIGHTS = (16, 32, 64, 128, 192)
 TRAINING_HEIGHTS = (64, 128, 192)  # an epilogue that reduces its rows cannot be swapped
 FP8_HEIGHTS = (64, 128)  # and three warpgroups have no registers for partial sums
+WORTH_A_COPY = 8192  # a weight gradient this wide reads each token so often that a copy and TMA beat a gather
 
 
 class Tiling(NamedTuple):
@@ -34,7 +35,9 @@ def for_expanding(height: int) -> Tiling:
     """The width is that of the gate, and of the up projection beside it."""
     if height < MMA_ROWS:
         return Tiling(height, 64, 128, 5)
-    return Tiling(height, 128 if height <= 128 else 96, defer_stores=height == 128)  # three warpgroups can hold nothing
+    if height == 128:  # three warpgroups have no registers for a deferred tile
+        return Tiling(height, 128, band=16, defer_stores=True)
+    return Tiling(height, 128 if height < 128 else 96)
 
 
 def for_contracting(height: int, width: int) -> Tiling:
@@ -49,7 +52,7 @@ def _least_wasteful(extent: int) -> int:
 
 
 def for_gate_gradient(height: int, width: int) -> Tiling:
-    return Tiling(height, _least_wasteful(width) if height == 128 else 128)
+    return Tiling(height, _least_wasteful(width), band=16) if height == 128 else Tiling(height, 128)
 
 
 def for_weight_gradient(width: int) -> Tiling:

@@ -18,7 +18,7 @@ from tirlower.torch import experts
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("shape", [(2880, 2880, 8, 4), (256, 136, 512, 10), (520, 328, 9, 2)])
+@pytest.mark.parametrize("shape", [(2880, 2880, 8, 4), (256, 136, 512, 10), (520, 328, 9, 2), (264, 8200, 4, 2)])
 def test_the_result_and_its_gradients(shape):
     for routing in ROUTINGS:
         check_gradients(layer(700, *shape, routing, device="cuda"))

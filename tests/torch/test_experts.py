@@ -31,6 +31,11 @@ def test_any_routing_gives_the_result_and_its_gradients(built, routing):
     check_gradients(layer(40, 72, 136, 3, 2, routing))
 
 
+def test_wide_experts_copy_the_tokens_for_their_gradients(built, monkeypatch):
+    monkeypatch.setattr(tiling, "WORTH_A_COPY", 136)
+    check_gradients(layer(40, 72, 136, 3, 2, "absent"))
+
+
 def test_the_swapped_tiles_of_decoding(built):
     check_forward(layer(5, 72, 72, 3, 2, "uniform", torch.float16))
 
@@ -64,12 +69,13 @@ def test_no_tokens(built):
     check_gradients(layer(0, 72, 136, 3, 2, "uniform"))
 
 
-def test_a_retained_or_recomputed_graph_gives_the_same_gradient(built):
+def test_a_retained_or_recomputed_graph_gives_the_same_gradient_and_builds_nothing(built):
     arguments = layer(40, 72, 136, 3, 2, "uniform")
     down = arguments[2].requires_grad_()
     total = checkpoint(experts, *arguments, use_reentrant=False).sum()
-    first, second = (torch.autograd.grad(total, down, retain_graph=retains)[0] for retains in (True, False))
-    assert torch.equal(first, second)
+    (first,) = torch.autograd.grad(total, down, retain_graph=True)
+    built.clear()
+    assert torch.equal(first, *torch.autograd.grad(total, down)) and not built
     assert_close(first, *torch.autograd.grad(reference(*arguments).sum(), down))
 
 

@@ -4,6 +4,7 @@ The backward pass is four calls, so that each large intermediate is freed once i
 operators' results have room for tiles of any height, so a compiled graph need not know which its call will take.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -74,6 +75,12 @@ def _run_saving(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: 
     return [run_experts(x, gate_up, down, route, weights, gate, saved[: len(route.sources)]), saved, *routing]
 
 
+@functools.cache
+def _with_slopes(gate: str) -> backward.GateWithSlopes:
+    """Kernels are found by their constants, and the methods of two equal objects are not equal."""
+    return gates.Gate(gate).with_slopes
+
+
 def _fake_through_gate(
     gradient: Tensor, down: Tensor, weights: Tensor, saved: Tensor, routing: list[Tensor], gate: str, for_down: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,7 +102,7 @@ def _run_through_gate(
     inputs = [(aligned(gradient), "tokens"), (aligned(down),), (saved[:rows], "rows")]
     inputs += [(aligned(weights).view(-1), "pairs"), (route.sources, "rows"), (route.owners, "tiles")]
     outputs = [(of_saved.view(saved.shape)[:rows], "rows"), (weighted[:rows] if for_down else None, "rows")]
-    constants = weights.shape[1], gates.Gate(gate).with_slopes, tile
+    constants = weights.shape[1], _with_slopes(gate), tile
     run_tiles(backward.through_gate, [*inputs, *outputs, (parts, "rows")], *constants)
     return of_saved, weighted, parts.sum(1)[route.places].where(route.places >= 0, 0).to(weights.dtype)
 
@@ -124,9 +131,16 @@ def _run_of_matrices(by_token: Tensor, by_row: Tensor, routing: list[Tensor], tr
     if is_empty(by_row, out):
         return out.zero_()
     route = _in_use(routing)
-    tensors = [(aligned(by_token), "tokens"), (by_row[: len(route.sources)], "rows"), (route.sources, "rows")]
-    tile = tiling.for_weight_gradient(by_row.shape[1])
-    run_tiles(backward.sum_over_rows, [*tensors, (route.spans,), (out,)], route.places.shape[1], tile, transposed)
+    tensors: list[tuple[Any, ...]]
+    by_token, by_row, top_k = aligned(by_token), by_row[: len(route.sources)], route.places.shape[1]
+    if by_row.shape[1] >= tiling.WORTH_A_COPY:
+        copied = route._replace(places=(route.sources // top_k)[:, None]).combine(by_token, None)
+        left, right = (by_row, copied) if transposed else (copied, by_row)
+        tensors, transposed = [(left, "rows"), (right, "rows"), (None,)], False
+    else:
+        right, tensors = by_row, [(by_token, "tokens"), (by_row, "rows"), (route.sources, "rows")]
+    tile = tiling.for_weight_gradient(right.shape[1])
+    run_tiles(backward.sum_over_rows, [*tensors, (route.spans,), (out,)], top_k, tile, transposed)
     return out
 
 
