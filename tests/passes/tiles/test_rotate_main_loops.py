@@ -81,6 +81,7 @@ def test_the_schedule_may_name_the_late_steps(behind, steps):
 
 
 SQUARE = p.MMA.replace("acc", "two").replace("a[i", "b[i")
+CHANGE = p.each("a[i, j] = T.max(a[i, j], T.float16(0))")
 CHAINED = [p.each("p[i, j] = f16(T.min(T.max(acc[i, j], T.float32(-2)), T.float32(2)))"), p.MMA.replace("a[i", "p[i")]
 
 
@@ -88,9 +89,10 @@ CHAINED = [p.each("p[i, j] = f16(T.min(T.max(acc[i, j], T.float32(-2)), T.float3
     ("steps", "behind"),
     [
         ([SQUARE, p.each("a[i, j] = T.max(a[i, j], T.min(f16(two[i, j]), T.float16(1)))"), p.MMA], {}),
-        ([p.each("a[i, j] = T.max(a[i, j], T.float16(0))"), p.MMA, *CHAINED, SQUARE], {"k": ["acc"]}),
+        ([CHANGE, p.MMA, *CHAINED, SQUARE], {"k": ["acc"]}),
+        ([CHANGE, p.MMA, CHANGE], {}),
     ],
-    ids=["after a product", "before a late one"],
+    ids=["after a product", "before a late one", "on both sides"],
 )
 def test_threads_may_change_a_slot_that_a_product_reads(steps, behind):
     loop, result = p.k_loop(p.LOAD_A, p.LOAD_B, *steps), p.each("c[i, j] = f16(acc[i, j] + two[i, j])")
