@@ -115,15 +115,29 @@ def variants() -> Iterator[dict[str, Any]]:
         yield {"name": name, "seconds": _timed(sides)}
 
 
-def without(*names: str) -> tirlower.Kernel:
+def without(*names: str, width: int = 128) -> tirlower.Kernel:
     pipeline = tirlower.default_pipeline().without(*names)
-    return tirlower.build(schedules.attention(16, 128, causal=True), pipeline=pipeline)
+    return tirlower.build(schedules.attention(FEATURES // width, width, causal=True), pipeline=pipeline)
 
 
-def ablations() -> dict[str, float]:
-    q, k, v = _tensors(4, 4096, 16, 128)
-    kernels = {"all": without()} | {name: without(name) for name in PASSES}
-    return _timed({name: _through_a_kernel(kernel, q, k, v) for name, kernel in kernels.items()})
+def ablations(names: list[str], width: int) -> dict[str, float]:
+    """The time without each pass, over the time with all."""
+    q, k, v = _tensors(4, 4096, FEATURES // width, width)
+    kernels = {"all": without(width=width)} | {name: without(name, width=width) for name in names}
+    seconds = _timed({name: _through_a_kernel(kernel, q, k, v) for name, kernel in kernels.items()})
+    return {name: seconds[name] / seconds["all"] for name in names}
+
+
+def padding() -> float:
+    """What reading each sequence's range costs, when it hides no key."""
+    import torch
+
+    from tirlower.torch import attention
+
+    plain = functools.partial(attention, *_tensors(4, 4096, 16, 128), causal=True)
+    ranges = torch.tensor([[0, 4096]] * 4, dtype=torch.int32, device="cuda")
+    seconds = _timed({"plain": plain, "ranges": functools.partial(plain, key_ranges=ranges)})
+    return seconds["ranges"] / seconds["plain"]
 
 
 def measure() -> dict[str, Any]:
@@ -131,8 +145,9 @@ def measure() -> dict[str, Any]:
     return {
         "cells": [against_peers(shape, causal) for causal in (False, True) for shape in cells],
         "others": [against_peers(shape, causal) for causal in (False, True) for shape in OTHER_SHAPES],
-        "decoding": [decoding(batch, kv_heads) for batch in (1, 32) for kv_heads in (32, 8)],
-        "ablations": ablations(),
+        "decoding": [decoding(batch, kv_heads) for batch in (1, 4, 32) for kv_heads in (32, 8)],
+        "ablations": ablations(PASSES, 128) | ablations(["SkipUnitScales"], 256),
+        "padding": padding(),
         "variants": list(variants()),
     }
 
@@ -164,7 +179,6 @@ def markdown(record: dict[str, Any]) -> str:
     def beside(seconds: dict[str, float]) -> list[str]:
         return [*(f"{time * 1e6:.0f}" for time in seconds.values()), f"{_ratio(seconds):.2f}"]
 
-    worth = record["ablations"]
     parts = [
         f"The {len(record['cells'])} standard shapes: {_against_peers(record['cells'])}",
         f"Other lengths and head counts: {_against_peers(record['others'])}",
@@ -173,11 +187,12 @@ def markdown(record: dict[str, Any]) -> str:
             ["Variant", "flex_attention, µs", "Ours, µs", "Ratio"],
             ([each["name"], *beside(each["seconds"])] for each in record["variants"]),
         ),
-        "What each pass is worth on the plain kernel at that shape:",
+        "What each pass is worth on the plain kernel at that shape (`SkipUnitScales` with 8 heads of 256):",
         pages.table(
             ["Left out", "Time without over time with"],
-            ([f"`{name}`", f"{worth[name] / worth['all']:.2f}"] for name in PASSES),
+            ([f"`{name}`", f"{worth:.2f}"] for name, worth in record["ablations"].items()),
         ),
+        f"With `key_ranges`, that kernel takes {record['padding']:.2f} times as long.",
         "Decoding, with one query against 8,192 keys and 32 heads of 128:",
         pages.table(
             ["Batch", "KV heads", "cuDNN, µs", "Ours, µs", "Ratio"],
