@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +19,20 @@ from tirlower.runtime.host_code import array_at, call_packed, compiled, slot
 _CUDA = 2  # DLPack's device type
 _NONE = -1  # no scope, argument or answer has this value
 _REMEMBERED = 256  # questions past so many go to Python each time
+_lock = threading.Lock()
 
 # From a device, a slot and a statement: code that runs the statement if it can put the scope into the slot.
 Scope = Callable[[ir.Expr, Any, tirx.Stmt], tirx.Stmt]
 
 
-@functools.cache
 def shortcuts() -> dict[str, str]:
     """For each service, the name of a global function that host code may call in its place."""
+    with _lock:  # a second registration would free a table that the first's code still reads
+        return _register()
+
+
+@functools.cache
+def _register() -> dict[str, str]:
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # they call the driver by name
     modules = {
         ENTER_DEVICE: _enter_device(),
