@@ -75,6 +75,11 @@ class Walk:
     def worker(self) -> ir.Expr:
         return self.cta // self.groups.size
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a count ends the rows, so that the grid says little of how many tiles are live."""
+        return self.live is not None and _never_revives(self.live, self.rows.var)
+
     def launch(self, count: Callable[[ir.Expr], ir.Expr], body: tirx.Stmt) -> TileKernel:
         """`count` gives the number of workers, from the most that can run at once."""
         kernel, size, resident = self.groups.kernel, self.groups.size, tirx.Var("resident_ctas", "int32")
@@ -169,7 +174,7 @@ class Walk:
         tiles = tirx.While(position < height * columns, sequence([*visit, *move_on]))
 
         finished = (band + 1) * self.band >= rows
-        if _never_revives(self.live, self.rows.var):
+        if self.is_cut_short:
             finished = tirx.any(finished, height < self.band)
         advance = tirx.IfThenElse(
             finished, sequence([assign(outer, outer + 1), assign(band, 0)]), assign(band, band + 1)

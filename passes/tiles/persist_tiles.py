@@ -28,6 +28,8 @@ class PersistTiles(TilePass):
         walk = Walk.of(kernel, context)
         if UNEQUAL in kernel.requests:
             return walk.launch(lambda most: tirx.min(walk.tiles, most), walk.follow(_back_and_forth(walk)))
+        if walk.is_cut_short:
+            return walk.launch(lambda most: tirx.min(walk.tiles, most), walk.follow())
         return walk.launch(lambda most: _fewest_workers(walk.tiles, most), walk.follow())
 
 
