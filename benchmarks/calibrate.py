@@ -50,22 +50,18 @@ _DEMANDS += ("stream_k cluster=2x1", "stream_k cluster=1x2", "defer_stores", "sp
 _CHANGES = ("evict_b=first", "evict_b=normal", "band_axis=n band=8", "band=4", "band=16", "persistent", "stages=4")
 _CHANGES += ("evict_c=first", "cluster=1x1", "evict_a=last")
 _IN_THE_RUNNING = 1.45  # a kernel is timed wherever the model puts it this close to the best
-_ROUNDS, _TURN_SECONDS = 3, 0.002
+_ROUNDS, _TURN_SECONDS = 5, 0.001
 
-_PRIOR_WEIGHT = 0.05  # keeps a constant that the data say nothing about where it was
-# Short turns share one clock, which hides what a kernel costs in power. Left free, these would favour small tiles.
-_NOT_FITTED = ("row_energy_cycles", "tile_cycles", "cluster_step_cost", "skew_cost", "idle_clock_gain")
-_NOT_FITTED += ("sm_bytes", "step_cycles", "stream_k_pace", "shallow_pace", "deferring_cycles")
-# The sweeps try one staging and ring for each tile, and few ragged multicasts, so they say little of these.
-_NOT_FITTED += (
-    "chunk_cycles",
-    "store_bytes",
-    "store_drain_bytes",
-    "narrow_store_cost",
-    "absent_exposure",
-    "load_latency_cycles",
-)
-_LEVEL_WEIGHT = 0.3  # getting the order within a shape right matters more than its absolute time
+_PRIOR_WEIGHT = 0.03  # keeps a constant that the data say nothing about where it was
+_LEVEL_WEIGHT = 0.08  # the clock wanders from one shape to the next, so the order within a shape is what counts
+# Short turns share one clock, which hides what a kernel costs in power. The fit leaves that out, and keeps these.
+_SHARED_CLOCK = {"energy_cost": 0.0, "stream_k_pace": 1.0, "swapped_pace": 1.0}
+_NOT_FITTED = (*_SHARED_CLOCK, "usual_traffic", "arithmetic_exposure", "mma_cycles_per_column", "dram_bytes")
+# These stand above their fitted values, where a rested card shows a cost or a wrong pick is dear.
+_NOT_FITTED += ("cluster_launch_cycles", "cluster_step_cost", "absent_exposure", "stray_cost", "early_eviction_cost")
+_NOT_FITTED += ("stored_row_cost", "turn_cycles", "ping_pong_exposure")
+# The sweeps have no epilogue to speak of.
+_NOT_FITTED += ("epilogue_lanes", "tile_cycles")
 
 
 def problem_of(workload: Workload) -> Problem:
@@ -155,7 +151,9 @@ def fit(groups: Sequence[Observed], steps: int = 20) -> Machine:
 
     def residuals(moves: np.ndarray) -> np.ndarray:
         parts = [moves * _PRIOR_WEIGHT]
-        for (_, _, times), predicted in zip(groups, predict(machine(moves)), strict=True):
+        for (_, _, times), predicted in zip(
+            groups, predict(dataclasses.replace(machine(moves), **_SHARED_CLOCK)), strict=True
+        ):
             errors, closeness = np.log(predicted / times), (times.min() / times) ** 4
             level = errors @ closeness / closeness.sum()
             # Only the contenders need to be ranked well: those that are fast, and those that the model thinks are.

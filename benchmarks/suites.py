@@ -37,7 +37,7 @@ GRIDS = {
     ),
     # None of these weights went into the planner's calibration.
     "Dense bf16, held-out weights": Grid(
-        _linear((5120, 13824), (10240, 8192), (3072, 3072), (2048, 5632)), (3, 40, 150, 333, 900, 1300, 2600, 5000)
+        _linear((2560, 9728), (15360, 3840), (5376, 21504), (1536, 8960)), (5, 48, 130, 290, 450, 830, 1700, 4500)
     ),
     "Dense block-scaled FP8": Grid(_linear((4096, 7168), (7168, 2048), (7168, 16384), dtype=FP8), _ROWS),
     "Grouped contiguous FP8": Grid(
@@ -99,11 +99,11 @@ class Ablation(NamedTuple):
 
 
 _CUBE, _SHALLOW, _EXPERTS = Dense(4096, 4096, 4096), Dense(4096, 4096, 512), Grouped(*_LARGE_GROUPS[1])
+_AWKWARD = [(880, 1536, 14336), (2200, 4096, 14336), (700, 4096, 4096)]
 ABLATIONS = [
     Ablation("ApproximateMath", Fused(8192, 8192, 1024, "bias + GELU")),
     Ablation("StreamK", Dense(1100, 4096, 14336), "tile=128x256 stream_k"),
-    Ablation("StreamK", Dense(16, 1280, 8192), instead="stream_k=no"),
-    Ablation("StreamK", Dense(1100, 4096, 7168, FP8), instead="stream_k=no"),
+    *(Ablation("StreamK", Dense(*shape), "stream_k", "stream_k=no") for shape in _AWKWARD),
     Ablation("SkipAbsentRows", Dense(200, 4096, 4096), "tile=64x128 cluster=1x1 split_k=1"),
     Ablation("PersistTiles", _SHALLOW),
     Ablation("MulticastLoads", _RAGGED, instead="cluster=1x1"),
@@ -132,7 +132,7 @@ def ablated(ablation: Ablation) -> Job:
 
 
 def at_every_row_count(workload: Workload) -> Job:
-    return Job(workload, (OPERATOR,), turn_seconds=0.005)
+    return Job(workload, (OPERATOR,), turn_seconds=0.003)
 
 
 def _grids(is_fp8: bool) -> list[Job]:

@@ -2,8 +2,8 @@
 
 A CTA's step through one K tile is held up by the slowest of three things: the tensor cores, the delivery of its
 operands, and a ring too shallow to cover their latency. Tiles run in waves, each ending in an epilogue that idles the
-tensor cores unless it is deferred or a second team hides it. DRAM bounds the whole. A cycle here is one of a GPU whose
-tensor cores are all busy; with fewer busy, the clock rises. `python -m benchmarks.calibrate` fits the constants.
+tensor cores unless it is deferred or a second team hides it. DRAM bounds the whole. A cycle is one of the SMs, whose
+clock falls as the work gets heavier. `python -m benchmarks.calibrate` fits the constants.
 
 The fields of a Choice, and a Problem's rows and batches, may be arrays: one call then prices thousands of cases.
 """
@@ -20,94 +20,99 @@ from tirlower.schedules.planner.problem import Choice, Problem, scale_runs
 
 Number = Any  # or an array of them
 
-CYCLES_PER_MICROSECOND = 1560.0
-
 
 @dataclass(frozen=True)
 class Machine:
-    """Every constant of the model, for an H100 SXM. Rates are per cycle."""
+    """Every constant of the model, for an H100 SXM. An H200 differs only in `dram_bytes`. Rates are per cycle."""
 
-    launch_cycles: float = 2050.0  # from the end of the kernel before to the first operand tile
-    walk_cycles: float = 570.0  # setting a persistent loop up
-    relaunch_cycles: float = 2020.0  # between two CTAs of a grid on one SM
-    cluster_launch_cycles: float = 30.6  # for each doubling of the cluster
-    second_kernel_cycles: float = 2400.0  # adding the parts of a split K
-    second_kernel_bytes: float = 1420.0
-    idle_clock_gain: float = 0.2  # how much faster the tensor cores of a nearly idle GPU run
-    light_clock_gain: float = 0.514  # ... and those of a GPU that mostly waits for DRAM
-    ridge_rows: float = 213.0  # the rows at which half of that is left
+    megahertz: float = 1310.0  # at the power limit
+    light_clock_gain: float = 0.422  # how much faster the clock runs when the tensor cores are idle
+    light_clock_knee: float = 5.25  # that gain falls with their load, raised to this exponent
+    energy_cost: float = 0.22  # a card at its limit slows with shared memory's traffic, raised to this exponent
+    usual_traffic: float = 88.0  # the traffic of a 128 x 256 tile
 
-    mma_cycles_per_column: float = 0.466  # of one m64 instruction
-    operand_read_bytes: float = 119.0  # by the tensor cores of one SM
-    step_cycles: float = 30.0  # the wait and release of each K tile
-    operand_energy: float = 0.0444  # reading operands from shared memory takes power too
-    promoted_step_cycles: float = 152.0  # the same, with its scales, where nothing is left in flight
-    scale_run_cycles: float = 1.82  # for each run of a tile's columns that has a block scale of its own
-    fp8_pace: float = 0.884  # of a step, against the same bytes of 16-bit operands
-    shared_promotion_pace: float = 1.1  # of a promoted step, in a loop of unknown length or with stores in it
-    stream_k_pace: float = 1.015  # of any step in a loop of unknown length
-    shallow_pace: float = 1.04  # ... and in a ring of fewer than four slots
-    least_step_cycles: float = 387.0  # the latency of a K tile's chain of instructions
-    promotion_cycles: float = 0.521  # for each accumulator register
-    promotion_latency_cycles: float = 87.7  # draining the tensor cores before each promotion
-    promotion_exposure: float = 0.214  # the share of a promotion that another warpgroup does not hide
+    launch_cycles: float = 3910.0  # from the end of the kernel before to the first operand tile
+    walk_cycles: float = 853.0  # setting a persistent loop up
+    relaunch_cycles: float = 2390.0  # between two CTAs of a grid on one SM
+    cluster_launch_cycles: float = 200.0  # for each doubling of the cluster
+    second_kernel_cycles: float = 1790.0  # adding the parts of a split K
+    second_kernel_bytes: float = 877.0
+
+    mma_cycles_per_column: float = 0.5  # of one m64 instruction
+    operand_read_bytes: float = 120.0  # by the tensor cores of one SM
+    step_cycles: float = 3.0  # the wait and release of each K tile
+    promoted_step_cycles: float = 106.0  # the same, with its scales, where nothing is left in flight
+    scale_run_cycles: float = 7.39  # for each run of a tile's columns that has a block scale of its own
+    fp8_pace: float = 0.87  # of a step, against the same bytes of 16-bit operands
+    shared_promotion_pace: float = 1.07  # of a promoted step, in a loop of unknown length or with stores in it
+    stream_k_pace: float = 1.012  # of any step under stream-K, which leaves no SM idle to give its power up
+    swapped_pace: float = 1.004  # settles a tie in favour of the plain layout
+    least_step_cycles: float = 277.0  # the latency of a K tile's chain of instructions
+    promotion_cycles: float = 0.257  # for each accumulator register
+    promotion_latency_cycles: float = 119.0  # draining the tensor cores before each promotion
+    promotion_exposure: float = 0.633  # the share of a promotion that another warpgroup does not hide
 
     row_cycles: float = 0.588  # for one SM's TMA unit to ask for a row of a box
-    l2_rows: float = 64.3  # that L2 serves to all SMs
-    sm_bytes: float = 80.0  # into one SM, multicast included
-    warm_row_cost: float = 1.32  # of a row of A, which the kernel before has left in L2
-    pitch_16_cost: float = 1.36  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
+    l2_rows: float = 64.9  # that L2 serves to all SMs
+    sm_bytes: float = 109.0  # into one SM, multicast included
+    warm_row_cost: float = 0.399  # of a row of A, which the kernel before has left in L2
+    stored_row_cost: float = 0.5  # of a row of the output, which takes L2's time too
+    pitch_16_cost: float = 1.45  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
     pitch_32_cost: float = 0.398
     pitch_64_cost: float = 0.63
     narrow_row_cost: float = 0.618  # of a row of 64 or 32 bytes
-    absent_row_cycles: float = 3.18  # for TMA to fill a row past the tensor's edge with zeros
-    busy_absent_row_cycles: float = 1.9  # more, if every SM is loading
-    multicast_absent_cost: float = 0.266  # extra, of such a row in a multicast
-    absent_sharing: float = 0.574  # 1 if the tiles inside the tensor bear that cost equally, 0 if they bear none
-    absent_exposure: float = 0.3  # the share of a multicast's cost that nothing hides
-    load_latency_cycles: float = 1400.0
-    cluster_step_cost: float = 0.012  # peers wait for one another; for each doubling of the cluster
+    absent_row_cycles: float = 0.163  # for TMA to fill a row past the tensor's edge with zeros
+    busy_absent_row_cycles: float = 9.1  # more, if every SM is loading
+    multicast_absent_cost: float = 0.282  # extra, of such a row, for each doubling of the CTAs that get it
+    absent_exposure: float = 0.04  # the share of a multicast's filling that waiting for DRAM does not hide
+    absent_sharing: float = 0.779  # 1 if the tiles inside the tensor bear that cost equally, 0 if they bear none
+    load_latency_cycles: float = 1370.0
+    cluster_step_cost: float = 0.006  # peers wait for one another; for each doubling of the cluster
 
-    row_energy_cycles: float = 0.2  # the card's power is fixed, so each row that moves slows the clock
-    dram_energy: float = 0.0917  # ... and so does DRAM, by this share of the time that it is busy
-
-    dram_bytes: float = 1980.0
-    uneven_pairs_cost: float = 0.201  # SMs are paired; if only some pairs have two CTAs, those finish late
-    l2_capacity: float = 18.9e6  # what stays resident, given that each half of L2 keeps its own copy
-    eviction_cost: float = 0.092  # of each byte that pushes an older, perhaps dirty, line out of L2
-    scattered_readers_cost: float = 0.175  # of an operand whose readers are not neighbours
+    dram_bytes: float = 3.2e6  # in a microsecond
+    uneven_pairs_cost: float = 0.216  # SMs are paired; if only some pairs have two CTAs, those finish late
+    l2_capacity: float = 18.5e6  # what stays resident, given that each half of L2 keeps its own copy
+    eviction_cost: float = 0.197  # of each byte that pushes an older, perhaps dirty, line out of L2
+    scattered_readers_cost: float = 0.339  # of an operand whose readers are not neighbours
+    shared_readers_cost: float = 0.173  # ... and of one that has several readers at all
     shared_sector_cost: float = 0.033  # extra, of an output whose tiles meet inside 64 bytes
-    streaming_bytes: float = 64.1  # from DRAM into one SM
+    streaming_bytes: float = 172e3  # from DRAM into one SM, in a microsecond
+    crowding: float = 0.345  # that falls with a cluster's size, raised to this exponent: its SMs share their links
+    common_streams: float = 0.159  # 1 if CTAs that read the same weights keep no more in flight than one does
+    early_eviction_cost: float = 0.15  # of an operand that L2 may drop before the last CTA has read it
+    skewed_eviction_cost: float = 0.304  # ... for each CTA that comes to it later, under stream-K
 
     tile_cycles: float = 150.0  # draining the last multiply, and finding the next tile
-    chunk_cycles: float = 105.0  # the barriers round one staged chunk
-    store_bytes: float = 69.6  # from registers to shared memory, and the reverse
-    store_drain_bytes: float = 45.0  # from one SM to L2
-    narrow_store_cost: float = 0.5  # extra, if a stored row is no multiple of 64 bytes
-    epilogue_lanes: float = 266.0  # operations in a cycle
-    deferring_cycles: float = 450.0  # setting the held registers up, and going round the last tile once more
-    deferred_exposure: float = 0.153  # the share of a deferred store that still slows the main loop
-    ping_pong_exposure: float = 0.0372  # the share of a hidden epilogue that still slows the other team
+    chunk_cycles: float = 194.0  # the barriers round one staged chunk
+    store_bytes: float = 92.8  # from registers to shared memory, and the reverse
+    store_drain_bytes: float = 58.9  # from one SM to L2
+    narrow_store_cost: float = 2.36  # extra, if a stored row is no multiple of 64 bytes
+    epilogue_lanes: float = 200.0  # operations in a cycle
+    deferring_cycles: float = 300.0  # setting the held registers up, and going round the last tile once more
+    deferred_exposure: float = 0.151  # the share of a deferred store that still slows the main loop
+    swapped_deferred_exposure: float = 0.746  # ... of one that transposes too
+    turn_cycles: float = 150.0  # handing the tensor cores to the other team
+    ping_pong_exposure: float = 0.034  # the share of a hidden epilogue that still slows the other team
+    arithmetic_exposure: float = 0.4  # ... and of its arithmetic beyond the cast, which takes issue slots and power
 
-    combine_cycles: float = 2000.0  # counting a shared tile's parts in
-    spill_bytes: float = 32.6  # of a part, from one SM to L2
-    all_spill_bytes: float = 1800.0  # ... and from all of them
-    gather_bytes: float = 72.6  # ... and back
-    skew_cost: float = 0.5  # of the operands of shared tiles, which are read again a few steps later
-    stray_cost: float = 0.998  # of the loads of a part that is level with no other along K
+    combine_cycles: float = 2810.0  # counting a shared tile's parts in
+    spill_bytes: float = 135.0  # of a part, from one SM to L2
+    all_spill_bytes: float = 2260.0  # ... and from all of them
+    gather_bytes: float = 61.6  # ... and back
+    skew_cost: float = 0.511  # of the operands of shared tiles, which are read again a few steps later
+    stray_cost: float = 1.0  # of the loads of a part that is level with no other along K
 
-    overlap: float = 7.6  # the p of the p-norm that joins two limits: higher is closer to their maximum
+    overlap: float = 7.24  # the p of the p-norm that joins two limits: higher is closer to their maximum
 
     @staticmethod
     def resident(cluster: Number) -> Number:
         """Clusters do not straddle the GPU's groups of 16 or 18 SMs."""
-        return where(cluster <= 2, hardware.SM_COUNT, 112)
+        return where(cluster <= 2, hardware.SM_COUNT, 120)
 
 
 H100 = Machine()
 _UNSPECIALIZED_COST = 1.5
 _THREADED_ROW_COST = 12.0
-_EARLY_EVICTION_COST = 0.03  # of an operand that L2 may drop before the last CTA has read it
 _SUM_BYTES = 4
 
 
@@ -169,18 +174,21 @@ def estimate(problem: Problem, choice: Choice, machine: Machine = H100) -> Estim
     doublings = np.log2(work.cluster)
 
     mma = _mma_cycles(problem, choice, machine) * (1 + machine.cluster_step_cost * doublings)
-    mma = mma / (1 + machine.idle_clock_gain * (1 - work.active / hardware.SM_COUNT))
-    load, rows = _load_cycles(problem, choice, machine, work)
+    load = _load_cycles(problem, choice, machine, work)
     latency = machine.load_latency_cycles / maximum(choice.stages - 1.5, 0.5)  # one slot is being read, one released
-    mma = mma / (1 + machine.light_clock_gain / (1 + (problem.m / machine.ridge_rows) ** 2))
-    mma = mma + machine.row_energy_cycles * rows * work.active / hardware.SM_COUNT
+    heat = _heat(problem, machine)
+    mma = mma * (_traffic(problem, choice) / mma / machine.usual_traffic) ** (machine.energy_cost * np.sqrt(heat))
     step = _join(machine, mma, load, latency)
     main_loop = work.steps * step
 
     computing, storing, drain = _epilogue_cycles(problem, choice, machine, work)
     epilogue = computing + storing
-    deferred = computing + maximum(storing * machine.deferred_exposure, storing + drain - main_loop)
-    hidden = maximum(epilogue * machine.ping_pong_exposure, (epilogue - main_loop) / 2)
+    exposure = where(choice.swap, machine.swapped_deferred_exposure, machine.deferred_exposure)
+    deferred = computing + maximum(storing * exposure, storing + drain - main_loop)
+    arithmetic = (computing - machine.tile_cycles) * (1 - 1 / maximum(work.operations, 1)) * machine.arithmetic_exposure
+    hidden = maximum(
+        machine.turn_cycles + epilogue * machine.ping_pong_exposure + arithmetic, (epilogue - main_loop) / 2
+    )
     exposed = where(choice.ping_pong, hidden, where(choice.defer_stores, deferred, epilogue))
     exposed = exposed + ~choice.persistent * (machine.relaunch_cycles + drain)
     busy = work.waves * main_loop + (np.ceil(work.waves) - 1) * exposed
@@ -190,21 +198,39 @@ def estimate(problem: Problem, choice: Choice, machine: Machine = H100) -> Estim
         busy = busy + work.waves * steps * (_join(machine, mma, load + filling, latency) - step)
 
     traffic = _dram_bytes(problem, choice, machine, work)
-    dram = traffic * _dram_pace(choice, machine, work)
-    busy = busy + machine.dram_energy * traffic / machine.dram_bytes
+    rate = machine.megahertz * (1 + machine.light_clock_gain * (1 - heat))
+    dram = traffic * _dram_pace(choice, machine, work) * rate
 
     fixed = machine.launch_cycles + choice.persistent * machine.walk_cycles + doublings * machine.cluster_launch_cycles
     fixed = fixed + choice.defer_stores * machine.deferring_cycles + _adding_cycles(problem, choice, machine, work)
     cycles = fixed + unhidden + _join(machine, busy, dram) + epilogue + drain
-    tiles, rate = np.ceil(work.batches * work.tiles_m) * work.tiles_n, CYCLES_PER_MICROSECOND
+    tiles = np.ceil(work.batches * work.tiles_m) * work.tiles_n
     return Estimate(cycles / rate, tiles, work.ctas, work.waves, mma, load, latency, exposed, traffic, dram / rate)
 
 
+def _heat(problem: Problem, machine: Machine) -> Number:
+    """From 0, where the tensor cores mostly wait and the clock is at its highest, to 1 at the card's power limit."""
+    weights = problem.batches * problem.n * problem.k * problem.operand_bytes
+    instructions = weights / hardware.MMA_DEPTH_BYTES * problem.m / hardware.MMA_ROWS / hardware.SM_COUNT
+    multiplying = instructions * machine.mma_cycles_per_column
+    reading = weights * problem.shares_in_memory[1] / machine.dram_bytes * machine.megahertz
+    load = multiplying / (_join(machine, multiplying, reading) + machine.launch_cycles)
+    return load**machine.light_clock_knee
+
+
+def _traffic(problem: Problem, choice: Choice) -> Number:
+    """The bytes that a step writes to shared memory, and half of those that it reads, which cost less."""
+    read = choice.mma_rows // hardware.MMA_ROWS * (hardware.MMA_ROWS + choice.mma_columns)
+    return (choice.tile_m + choice.tile_n + read / 2) * choice.tile_k * problem.operand_bytes
+
+
 def _dram_pace(choice: Choice, machine: Machine, work: _Work) -> Number:
-    """Cycles a byte. Too few SMs cannot keep DRAM busy, and those that share the weights' tile count as one."""
+    """Microseconds a byte. Too few SMs cannot keep DRAM busy, and those that share the weights' tile count as one."""
+    sharers = choice.cluster_m * np.clip(work.tiles_m / choice.cluster_m, 1, 4) ** machine.common_streams
+    each = machine.streaming_bytes / (sharers * work.cluster**machine.crowding)
 
     def pace(ctas: Number) -> Number:
-        return _join(machine, 1 / machine.dram_bytes, choice.cluster_m / (ctas * machine.streaming_bytes))
+        return _join(machine, 1 / machine.dram_bytes, 1 / (ctas * each))
 
     last_wave = where(choice.stream_k, work.ctas, work.slots - (work.waves - 1) * work.ctas)
     pairs = work.ctas / (hardware.SM_COUNT / 2)
@@ -231,23 +257,29 @@ def _dram_bytes(problem: Problem, choice: Choice, machine: Machine, work: _Work)
     """A band keeps one operand's strip in L2, if it fits, and streams the other operand past it."""
     along_m = choice.band_axis == "m"
 
-    def size(rows: Number, evict: Number, is_shared: Number, is_apart: Number) -> Number:
-        nbytes, is_first = rows * work.row_bytes, evict == "first"
+    def size(rows: Number, evict: Number, readers: Number, is_apart: Number) -> Number:
+        nbytes, is_first, is_shared = rows * work.row_bytes, evict == "first", readers > 1
         is_needed_again = is_shared & (work.waves > 1)
         evicting = (
             (~is_first | is_needed_again)
             * machine.eviction_cost
             * minimum(nbytes, 2 * machine.l2_capacity / work.batches)
         )
-        dropped = (is_first & is_needed_again) * _EARLY_EVICTION_COST
-        return nbytes * (1 + is_shared * is_apart * machine.scattered_readers_cost + dropped) + evicting
+        late = machine.skewed_eviction_cost * minimum(readers - 1, 8)
+        dropped = is_first * (is_needed_again * machine.early_eviction_cost + work.is_skewed * late)
+        sharing = is_shared * (machine.shared_readers_cost + is_apart * machine.scattered_readers_cost)
+        return nbytes * (1 + sharing + dropped) + evicting
 
     def oriented(of_a: Number, of_b: Number) -> tuple[Number, Number]:
         return where(along_m, of_a, of_b), where(along_m, of_b, of_a)
 
     a_share, b_share = problem.shares_in_memory
-    a = size(problem.m * a_share, choice.evict_a, work.tiles_n > choice.cluster_n, (choice.cluster_m > 1) | along_m)
-    b = size(problem.n * b_share, choice.evict_b, work.tiles_m > choice.cluster_m, (choice.cluster_n > 1) | ~along_m)
+    a = size(
+        problem.m * a_share, choice.evict_a, np.ceil(work.tiles_n / choice.cluster_n), (choice.cluster_m > 1) | along_m
+    )
+    b = size(
+        problem.n * b_share, choice.evict_b, np.ceil(work.tiles_m / choice.cluster_m), (choice.cluster_n > 1) | ~along_m
+    )
     (kept, streamed), (tiles_along, tiles_across) = oriented(a, b), oriented(work.tiles_m, work.tiles_n)
     kept_tile, streamed_tile = oriented(choice.tile_m, choice.tile_n)
     band = np.ceil(tiles_along / maximum(np.round(tiles_along / choice.band), 1))
@@ -295,12 +327,7 @@ def _mma_cycles(problem: Problem, choice: Choice, machine: Machine) -> Number:
     width, parts = choice.promote_columns, choice.mma_columns // choice.promote_columns
     depth = choice.tile_k * problem.operand_bytes / hardware.MMA_DEPTH_BYTES
     reading = (hardware.MMA_ROWS + width) * hardware.MMA_DEPTH_BYTES / machine.operand_read_bytes
-    cycles = (
-        choice.mma_rows
-        // hardware.MMA_ROWS
-        * depth
-        * (maximum(width * machine.mma_cycles_per_column, reading) + machine.operand_energy * reading)
-    )
+    cycles = choice.mma_rows // hardware.MMA_ROWS * depth * maximum(width * machine.mma_cycles_per_column, reading)
     registers = choice.mma_rows * width / (choice.warpgroups * hardware.WARPGROUP_THREADS)
     promotion = registers * machine.promotion_cycles + machine.promotion_latency_cycles
     promoted = maximum(cycles + promotion * machine.promotion_exposure, cycles / choice.warpgroups + promotion)
@@ -310,12 +337,12 @@ def _mma_cycles(problem: Problem, choice: Choice, machine: Machine) -> Number:
     )
     step = step * (machine.fp8_pace if problem.operand_bytes == 1 else 1)
     step = step * where(choice.promote & (choice.stream_k | choice.defer_stores), machine.shared_promotion_pace, 1)
-    step = step * where(choice.stream_k, machine.stream_k_pace, 1) * where(choice.stages < 4, machine.shallow_pace, 1)
+    step = step * where(choice.stream_k, machine.stream_k_pace, 1) * where(choice.swap, machine.swapped_pace, 1)
     return _join(machine, step, machine.least_step_cycles) * where(choice.specialize, 1, _UNSPECIALIZED_COST)
 
 
-def _load_cycles(problem: Problem, choice: Choice, machine: Machine, work: _Work) -> tuple[Number, Number]:
-    """Of one step, and how many rows it moves: out of L2, and into the SM."""
+def _load_cycles(problem: Problem, choice: Choice, machine: Machine, work: _Work) -> Number:
+    """Of one step: out of L2, and into the SM."""
     line = hardware.CACHE_LINE_BYTES
 
     def rows(side: Number, transposed: bool, pitch: int) -> Number:
@@ -333,10 +360,11 @@ def _load_cycles(problem: Problem, choice: Choice, machine: Machine, work: _Work
     asked = (machine.warm_row_cost * a / choice.cluster_n + b / choice.cluster_m) * (
         _THREADED_ROW_COST if problem.threaded else 1
     )
+    moved = choice.tile_m * choice.tile_n * (machine.stored_row_cost * work.output_bytes + work.input_bytes)
+    width = where(choice.swap, line, minimum(choice.store_columns * maximum(work.output_bytes, 1), line))
+    asked = asked + moved / width / work.steps
     received = (choice.tile_m * a_share + choice.tile_n * b_share) * choice.tile_k * problem.operand_bytes
-    return maximum(
-        asked * maximum(machine.row_cycles, work.active / machine.l2_rows), received / machine.sm_bytes
-    ), asked + received / line
+    return maximum(asked * maximum(machine.row_cycles, work.active / machine.l2_rows), received / machine.sm_bytes)
 
 
 def _absent_rows(problem: Problem, choice: Choice, machine: Machine, work: _Work) -> Iterator[tuple[Number, ...]]:
@@ -348,7 +376,7 @@ def _absent_rows(problem: Problem, choice: Choice, machine: Machine, work: _Work
     lines = choice.tile_k * problem.operand_bytes / hardware.CACHE_LINE_BYTES
     for extent, side, peers, tiles, transposed in operands:
         absent = minimum(-extent % side, side / peers) * lines / tiles**machine.absent_sharing
-        filling = absent * each * (1 + (peers > 1) * machine.multicast_absent_cost)
+        filling = absent * each * (1 + np.log2(peers) * machine.multicast_absent_cost)
         yield filling, _steps_that_fill(choice, work, (peers == 1) & (not transposed)), peers > 1
 
 

@@ -19,23 +19,25 @@ from tirlower.schedules.planner.ranking import Plan, best_for_each, rank
 
 _STEP = 8  # every tile's height is a multiple of this, and so is every M at which a cost jumps
 _MOST_ROWS = 16384  # of a batch or group. Beyond it, waves are so many that the last hardly counts
-_POOL_SAMPLES, _COVER_SAMPLES = 48, 320
+_COVER_SAMPLES = 320
+_DECODING_SAMPLES = 32  # more, of the fewest rows, which a server meets far more often than any others
 _WORST_CASE_WEIGHT = 10  # a plan that is 10% slow somewhere counts twice what ten that are 1% slow would
 _SWITCH_GAIN = 0.005  # a range goes on until another kernel is this much faster
 _MISFIT_COST = 4
-_MASKED_FILLS = (1, 1 / 4, 1 / 16, 1 / 64)
+_MASKED_FILLS = (1, 3 / 4, 1 / 2, 1 / 3, 1 / 4, 1 / 8, 1 / 64)
 _MASKED_CAUTION = 8  # the p of the mean over those: higher is closer to the worst of them
 
 
 class Budget(NamedTuple):
-    """How many kernels a menu may hold, and how much of the mean time each must save."""
+    """How many kernels a menu may hold, what share of the mean time each must save, and at how many Ms to look."""
 
     kernels: int
     least_gain: float
+    samples: int
 
 
-BUILT_TOGETHER = Budget(5, 0.002)
-BUILT_WHEN_MET = Budget(32, 0.0003)
+BUILT_TOGETHER = Budget(5, 0.002, 32)
+BUILT_WHEN_MET = Budget(48, 0.0001, 96)
 
 
 def choose(problem: Problem, config: Config, rows: int, machine: Machine = H100) -> Choice:
@@ -61,10 +63,11 @@ def row_ranges(problem: Problem, budget: Budget, machine: Machine = H100) -> lis
 
 @functools.lru_cache(maxsize=256)
 def _menu(problem: Problem, config: Config, budget: Budget, machine: Machine) -> list[Choice]:
-    samples = np.unique(_spread(problem, _POOL_SAMPLES))
+    samples = np.unique(_spread(problem, budget.samples))
     for_any = rank(replace(problem.with_rows(int(samples[-1])), static_tiles=False), config, machine)[0].choice
     pool = list(dict.fromkeys([*best_for_each(problem, config, samples, machine), for_any]))
-    times = _times(problem, pool, _spread(problem, _COVER_SAMPLES), machine)
+    rows = np.concatenate([np.repeat(samples[0], _DECODING_SAMPLES), _spread(problem, _COVER_SAMPLES)])
+    times = _times(problem, pool, rows, machine)
     regrets = times / times.min(axis=1, keepdims=True) - 1
     losses = regrets + _WORST_CASE_WEIGHT * regrets**2
 

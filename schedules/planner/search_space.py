@@ -20,7 +20,8 @@ from tirlower.schedules.planner.cost_model import Machine, tile_counts
 from tirlower.schedules.planner.problem import Choice, Problem, ceil_div, may_spill, objection, stages_that_fit
 
 _MMA_ROWS = (128, 64, 256, 192)
-_MMA_COLUMNS = (*range(256, 128, -16), *range(128, 8, -8))
+_MMA_COLUMNS = range(256, 8, -8)
+_NARROW_COLUMNS = 128  # wider than this, a tile along N must be stored in rows of whole sectors
 _CLUSTER_SIDES = (1, 2, 4, 8)
 _ENOUGH_STAGES = 4  # no staging is worth a shallower ring
 _MAX_STAGES = 12
@@ -121,7 +122,7 @@ class Space:
 
         def hint(readers: Any, sharers: Any, own: Any, other: Any) -> Any:
             """An operand that is read once, or by CTAs that all run together, need not push anything out of L2."""
-            together = (readers <= sharers) | (one_wave & (sharers == cluster))
+            together = (readers <= sharers) | (one_wave & (sharers == cluster) & ~table.stream_k)
             is_modest = problem.batches * own * problem.k * problem.operand_bytes <= _MOST_HINTED_BYTES
             return np.where((own >= _STREAMED_RATIO * other) & together & is_modest, "first", "normal")
 
@@ -166,7 +167,7 @@ class Space:
             promote, swaps = problem.computed.promote, (problem.computed.swap,)
         for swap in self._options("swap", swaps):
             down, across = ("tile_n", "tile_m") if swap else ("tile_m", "tile_n")
-            widths = self._options(across, self._widths(problem.m if swap else problem.n))
+            widths = self._options(across, self._widths(problem.m if swap else problem.n, swap))
             for rows, columns in itertools.product(self._options(down, _MMA_ROWS), widths):
                 store_columns = wanted.get("store_columns", self._store_widths(columns)[0])
                 in_halves = (
@@ -197,12 +198,15 @@ class Space:
         share = max(columns // problem.sections, 1)
         return [problem.reduced_span or share] if problem.whole_rows else _store_widths(share, problem.column_run)
 
-    def _widths(self, extent: float) -> list[int]:
+    def _widths(self, extent: float, swap: bool) -> list[int]:
         step = math.lcm(16 * self.problem.sections, self.problem.column_period, self.problem.reduced_span or 1)
         if self.problem.computed and self.problem.computed.swap and extent <= hardware.MMA_COLUMN_STEP:
-            return [hardware.MMA_COLUMN_STEP]  # beside packed weights, rows of padding would fill much of a stage
+            return [8, 16]  # beside packed weights, rows of padding would fill much of a stage
         covering = min((width for width in _MMA_COLUMNS if width >= extent and width % step == 0), default=256)
-        return [width for width in _MMA_COLUMNS if width <= max(covering, self.wanted.get("store_columns", 0))]
+        most = max(covering, self.wanted.get("store_columns", 0))
+        return [
+            width for width in _MMA_COLUMNS if width <= most and (swap or width <= _NARROW_COLUMNS or width % 16 == 0)
+        ]
 
     def _teams(self, rows: int) -> list[tuple[int, bool]]:
         """Pairs of warpgroups and ping_pong."""
@@ -236,7 +240,7 @@ class Space:
 @functools.cache
 def _store_widths(columns: int, run: int) -> list[int]:
     """Narrowest first. Whole swizzled rows of 64 columns are preferred, then 32."""
-    for step in (64, 32, 16):
+    for step in (64, 32, 16, 8):
         widths = [width for width in range(step, columns + 1, step) if columns % width == run % width == 0]
         if widths := [width for width in widths if columns // width <= _MAX_CHUNKS]:
             return widths

@@ -63,9 +63,23 @@ def test_a_plan_prints_its_config_and_reasons():
 
 
 def test_a_long_last_wave_is_shared_out_unless_told():
-    assert chosen(schedules.matmul(1500, 3584, 16384)).config.stream_k
-    assert not chosen(schedules.matmul(1500, 3584, 16384, config="stream_k=no")).config.stream_k
-    assert not chosen(schedules.matmul(1500, 3584, 16384, config="split_k=2")).config.stream_k
+    def is_shared(config):
+        return chosen(schedules.matmul(1100, 4096, 16384, config=f"tile=128x256 {config}")).config.stream_k
+
+    assert is_shared("") and not is_shared("stream_k=no") and not is_shared("split_k=2")
+
+
+def test_a_small_tile_must_gain_more_than_it_costs_in_power():
+    config = chosen(schedules.matmul(4096, 4096, 4096)).config  # 112 x 128 would take 1.6% fewer cycles
+    assert config.tile_m * config.tile_n >= 128 * 256
+
+
+def test_a_mask_gets_a_tile_that_suits_every_count():
+    sample = schedules.grouped_gemm(4, 4096, 7168, "fp8", mode="masked", expected_m=1)
+    problem, config = chosen(sample).problem, schedules.config_for(sample, 1024)
+    for count in (4, 200, 330, 700, 1024):
+        best, ours = (rank(problem.with_rows(count), each)[0].estimate.microseconds for each in (Config(), config))
+        assert ours < 1.25 * best, count
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2560, 9728)])
@@ -79,7 +93,7 @@ def test_no_number_of_rows_falls_off_a_cliff(n, k):
             rank(problem, config)[0].estimate.microseconds
             for config in (Config(), schedules.config_for(sch, rows), built_in)
         )
-        assert on_demand < 1.08 * best and together < 1.35 * best, rows
+        assert on_demand < 1.05 * best and together < 1.3 * best, rows
 
 
 @pytest.mark.parametrize("mode", ["contiguous", "masked", "offsets"])
