@@ -59,7 +59,7 @@ _SHARED_CLOCK = {"energy_cost": 0.0, "stream_k_pace": 1.0, "swapped_pace": 1.0}
 _NOT_FITTED = (*_SHARED_CLOCK, "usual_traffic", "arithmetic_exposure", "mma_cycles_per_column", "dram_bytes")
 # These stand above their fitted values, where a rested card shows a cost or a wrong pick is dear.
 _NOT_FITTED += ("cluster_launch_cycles", "cluster_step_cost", "absent_exposure", "stray_cost", "early_eviction_cost")
-_NOT_FITTED += ("stored_row_cost", "turn_cycles", "ping_pong_exposure")
+_NOT_FITTED += ("stored_row_cost", "skewed_row_cost", "turn_cycles", "ping_pong_exposure")
 # The sweeps have no epilogue to speak of.
 _NOT_FITTED += ("epilogue_lanes", "tile_cycles")
 

@@ -55,7 +55,8 @@ class Machine:
     row_cycles: float = 0.588  # for one SM's TMA unit to ask for a row of a box
     l2_rows: float = 64.9  # that L2 serves to all SMs
     sm_bytes: float = 109.0  # into one SM, multicast included
-    warm_row_cost: float = 0.399  # of a row of A, which the kernel before has left in L2
+    common_row_cost: float = 0.399  # of a row of A, for which many SMs ask at the same moment
+    skewed_row_cost: float = 0.7  # ... or at different moments, under stream-K
     stored_row_cost: float = 0.5  # of a row of the output, which takes L2's time too
     pitch_16_cost: float = 1.45  # extra, of a row that starts on an odd multiple of 16 bytes, and so on
     pitch_32_cost: float = 0.398
@@ -357,9 +358,8 @@ def _load_cycles(problem: Problem, choice: Choice, machine: Machine, work: _Work
     a_share, b_share = problem.shares_in_memory
     a = rows(choice.tile_m, problem.a_transposed, problem.a_pitch) * a_share
     b = rows(choice.tile_n, problem.b_transposed, problem.b_pitch) * b_share
-    asked = (machine.warm_row_cost * a / choice.cluster_n + b / choice.cluster_m) * (
-        _THREADED_ROW_COST if problem.threaded else 1
-    )
+    a = a * where(work.is_skewed, machine.skewed_row_cost, machine.common_row_cost)
+    asked = (a / choice.cluster_n + b / choice.cluster_m) * (_THREADED_ROW_COST if problem.threaded else 1)
     moved = choice.tile_m * choice.tile_n * (machine.stored_row_cost * work.output_bytes + work.input_bytes)
     width = where(choice.swap, line, minimum(choice.store_columns * maximum(work.output_bytes, 1), line))
     asked = asked + moved / width / work.steps
