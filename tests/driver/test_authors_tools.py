@@ -111,6 +111,11 @@ def test_text_dumps_of_every_level_build(passes, tmp_path):
         assert (output == 64).all(), name
 
 
+def test_tvm_s_own_lowering_of_wmma_fragments_is_not_blamed():
+    stock = tirlower.Pipeline([tirx.get_tir_pipeline("s_tir")[0]])
+    assert tirlower.trace(Case("dlight_matmul_tensorcore").compile(lambda source: source), pipeline=stock).error is None
+
+
 @pytest.fixture
 def dump(tmp_path):
     tirlower.lower(kernels.reverse(), dump_dir=tmp_path, dump_passes="ThreadSync")

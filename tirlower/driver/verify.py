@@ -32,8 +32,11 @@ def new_defects(before: tvm.IRModule, after: tvm.IRModule) -> list[str]:
 
 def _misuses(func: tirx.PrimFunc) -> set[str]:
     def without_subject(stmt: tirx.AttrStmt) -> tirx.Stmt:
-        """TVM's own attributes speak of variables before they are defined."""
-        return tirx.AttrStmt(0, stmt.attr_key, stmt.value, stmt.body) if isinstance(stmt.node, tirx.Var) else stmt
+        """TVM's own attributes speak of variables before they are defined, and may wrap the allocation alone."""
+        if not isinstance(stmt.node, tirx.Var):
+            return stmt
+        is_allocation = isinstance(stmt.body, tirx.AllocBuffer)
+        return stmt.body if is_allocation else tirx.AttrStmt(0, stmt.attr_key, stmt.value, stmt.body)
 
     func = func.with_body(mapped(func.body, (tirx.AttrStmt, without_subject)))
     try:
