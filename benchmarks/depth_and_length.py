@@ -120,7 +120,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     rows = [[name, "; ".join(in_a_new_process(make, n) for n in sizes)] for name, (make, sizes) in CASES.items()]
     table = pages.table(["Input", "How many: CPU time to lower, and the growth of the process"], rows)
-    pages.publish(pages.DOCS / "api.md", f"{pages.processor()}\n\n{table}")
+    pages.publish(pages.DOCS / "api.md", f"{pages.processor()}\n\n{table}", "depth")
 
 
 if __name__ == "__main__":

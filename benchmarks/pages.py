@@ -44,7 +44,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def publish(page: Path, text: str, marker: str = "measured") -> None:
-    between = re.compile(f"(?<=<!-- {marker} -->\n).*(?=<!-- /{marker} -->)", re.DOTALL)
+    between = re.compile(f"(?<=<!-- {marker} -->\n).*?(?=<!-- /{marker} -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8")), encoding="utf-8")
     print(text)
 

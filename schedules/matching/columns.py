@@ -117,7 +117,7 @@ def _paired(stages: list[Stage], product: Matmul) -> list[Stage]:
         new = {}
         for read, pattern in zip(others, patterns, strict=True) if len(patterns) == len(others) else ():
             own = tuple(read.var if axis == at else index for axis, index in enumerate(read.load.indices))
-            stays = (read.columns == np.arange(count))[read.happens]
+            stays = (read.columns == np.arange(len(read.columns)))[read.happens]
             if stays.all():
                 new[read.load] = product.buffer[own]
                 continue

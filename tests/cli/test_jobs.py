@@ -44,7 +44,7 @@ def test_other_spellings_give_the_same_plan(data, usual, typed):
         ("plan ''", "Cannot tell what"),
         ("plan grouped-gemm M 64 64", "GROUPS must be a number"),
         ("plan matmul 64 64 64 --mode masked", "--mode does not apply to matmul"),
-        ("plan matmul 64 64 64 --dtype int8", "dtype='int8' is not supported"),
+        ("plan matmul 64 64 64 --dtype int16", "dtype='int16' is not supported"),
         ("plan matmul 64 64 64 --config stagse=3", "Did you mean stages?"),
         ("plan matmul 64 64 64 --config tile=64x64 stages=3", "Put the whole config in quotes"),
         ("plan matmul 64 64 64 --target cuda -arch=sm_90a", None),

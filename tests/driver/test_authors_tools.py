@@ -113,7 +113,7 @@ def test_text_dumps_of_every_level_build(passes, tmp_path):
 
 def test_tvm_s_own_lowering_of_wmma_fragments_is_not_blamed():
     stock = tirlower.Pipeline([tirx.get_tir_pipeline("s_tir")[0]])
-    assert tirlower.trace(Case("dlight_matmul_tensorcore").compile(lambda source: source), pipeline=stock).error is None
+    assert tirlower.trace(Case("hazards.dlight_matmul_tensorcore").module.make(), pipeline=stock).error is None
 
 
 @pytest.fixture
