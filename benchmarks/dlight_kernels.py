@@ -83,9 +83,8 @@ def dlight_kernels() -> Iterator[tuple[str, list[te.Tensor], tvm.IRModule]]:
 
 def _build_as_tvm_does(mod: tvm.IRModule) -> tirlower.Kernel:
     lower, _, finish_device = tirx.get_tir_pipeline("s_tir")
-    trusted = tirlower.Pipeline._vouched_for([lower])  # checked, its wmma would be refused for naming a dropped buffer
     with mock.patch("tirlower.driver.codegen.finish_device", finish_device):
-        return tirlower.build(mod, pipeline=trusted, use_cache=False)
+        return tirlower.build(mod, pipeline=tirlower.Pipeline([lower]), use_cache=False)
 
 
 def _time(kernels: dict[str, tirlower.Kernel], tensors: list[te.Tensor]) -> dict[str, float]:
