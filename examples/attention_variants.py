@@ -29,7 +29,8 @@ def attention(q, k, v, out, cap=None, slopes=None):
         if cap is not None:
             s = tiles.tanh(s * (1 / cap)) * cap
         if slopes is not None:
-            s += slopes[h] * (keys - m * 128)  # measured from the row, it would differ by a constant for each row
+            # Measured from each row, it would differ by a constant. The first term is the same in every trip.
+            s += slopes[h] * tiles.block(0, 128) + slopes[h] * ((n - m) * 128)
         s = tiles.where(s.valid(1) & (keys <= rows[:, None]), s, -math.inf)
         new_top = tiles.maximum(top, s.max(1))
         p, shrink = tiles.exp(s - new_top[:, None]), tiles.exp(top - new_top)

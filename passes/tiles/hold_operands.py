@@ -9,15 +9,28 @@ slot is also free at once, for the next tile's load. It is done only if all the 
 registers together, which leaves the pipeliner free to overlap them.
 """
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tirlower.analysis.tiles.effects import effects_of
+from tirlower.analysis.tiles.register_layouts import nests_in
 from tirlower.analysis.tiles.register_pressure import fit_together, fits_in_registers
-from tirlower.ir.nodes import constant, dtype_of, element_bytes, is_shared, map_bodies, sequence, statements
+from tirlower.ir.nodes import (
+    constant,
+    dtype_of,
+    element_bytes,
+    find,
+    is_shared,
+    map_bodies,
+    sequence,
+    statements,
+    variables,
+)
 from tirlower.ir.tile_kernel import TileKernel
 from tirlower.ir.tile_ops import TileMma, is_leaf, map_leaves, scopes, tile_copy, whole
 from tirlower.passes.base import Fact
 from tirlower.passes.tiles._base import Context, TilePass
+
+_THREADS_IN_A_ROW = 4  # of an accumulator
 
 
 class HoldOperands(TilePass):
@@ -29,7 +42,8 @@ class HoldOperands(TilePass):
             held = tirx.decl_buffer(tile.shape, dtype_of(tile), f"{tile.name}_held", scope="local")
             body = _holding(kernel.body, tile, held)
             loops = [step for steps in scopes(body) for step in steps if _reuses(step, held)]
-            if loops and fits_in_registers(body, kernel) and all(fit_together(_tiles(loop), kernel) for loop in loops):
+            has_room = all(fit_together(_tiles(loop), kernel, _for_columns(loop)) for loop in loops)
+            if loops and has_room and fits_in_registers(body, kernel):
                 kernel = kernel.with_body(body)
         return kernel
 
@@ -67,3 +81,15 @@ def _holding(body: tirx.Stmt, tile: tirx.Buffer, held: tirx.Buffer) -> tirx.Stmt
 
 def _tiles(loop: tirx.Stmt) -> set[tirx.Buffer]:
     return {region.source for mma in TileMma.find(loop) for region in (mma.accumulator, mma.a)}
+
+
+def _for_columns(loop: tirx.Stmt) -> int:
+    """A number for each column, such as a bias, serves both of a thread's rows, and so stays in a register."""
+    most = 0
+    for nest in nests_in(loop):
+        if len(nest.axes) == 2:
+            (row, _), (column, columns) = nest.axes
+            numbers = map(variables, find(nest.store.value, (tirx.Cast, ir.TensorLoad)))
+            if any(column in used and row not in used for used in numbers):
+                most = max(most, columns // _THREADS_IN_A_ROW)
+    return most

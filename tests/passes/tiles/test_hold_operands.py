@@ -1,5 +1,9 @@
+import runpy
+from pathlib import Path
+
 import pytest
 
+import tirlower
 from tests.passes.tiles import programs as p
 from tests.passes.tiles.helpers import assert_keeps_its_meaning, same, schedule, through
 from tirlower import schedules
@@ -36,3 +40,11 @@ def test_other_operands_stay_in_shared_memory(text):
 
 def test_an_operand_that_would_crowd_the_registers_is_not_held():
     assert same(*through("HoldOperands", schedules.attention(1, 256))[:2])
+
+
+@pytest.mark.parametrize(("variant", "is_held"), [("soft cap", True), ("ALiBi", False)])
+def test_a_number_for_each_column_counts_among_the_registers(variant, is_held):
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "attention_variants.py"))
+    sch = example["schedule"](variant, 1, 128, "bfloat16")
+    assert same(*through("HoldOperands", sch)[:2]) != is_held
+    assert not tirlower.build(sch).remarks

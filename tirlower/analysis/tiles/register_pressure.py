@@ -27,8 +27,8 @@ def can_replace(old: tirx.Stmt, new: tirx.Stmt, live: Variables, kernel: TileKer
     return after <= max(before, _for_tiles(kernel))
 
 
-def fit_together(tiles: Iterable[tirx.Var], kernel: TileKernel) -> bool:
-    return sum(_registers(kernel, tile) for tile in tiles) <= _for_tiles(kernel)
+def fit_together(tiles: Iterable[tirx.Var], kernel: TileKernel, others: int) -> bool:
+    return sum(_registers(kernel, tile) for tile in tiles) + others <= _for_tiles(kernel)
 
 
 def _registers(kernel: TileKernel, tile: tirx.Var) -> int:
