@@ -100,6 +100,14 @@ def test_threads_may_change_a_slot_that_a_product_reads(steps, behind):
     assert_keeps_its_meaning(schedule(text, pipeline={"k": 3}, specialize=1, behind=behind))
 
 
+def test_a_late_change_to_a_slot_is_no_part_of_the_next_one_s_fill():
+    cut = p.copy("d[i, j] = T.if_then_else(i < I[x] * 7, B[x * 64 + i, k * 64 + j], T.float16(0))")
+    fed = p.MMA.replace("acc", "two").replace("a[i", "p[i").replace("b[j", "d[j")
+    loop = p.k_loop(cut, p.LOAD_B, p.CLEAR, p.LOAD_A.replace("copy", "copy*1"), p.MMA, CHAINED[0], fed)
+    text = p.program(p.CLEAR.replace("acc", "two"), loop, p.each("c[i, j] = f16(two[i, j])"), p.STORE)
+    assert_keeps_its_meaning(schedule(text, pipeline={"k": 2}))
+
+
 def test_late_steps_that_cannot_be_had_are_remarked_on():
     remarks = through("RotateMainLoops", schedule(p.PROMOTED, behind={"k": ["sum"]}, **ASKED))[2]
     assert "no step of the loop writes sum" in remarks

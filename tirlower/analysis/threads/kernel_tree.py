@@ -17,6 +17,7 @@ from tirlower.analysis.threads.uniformity import Scalars
 from tirlower.ir import ops
 from tirlower.ir.annotations import ROLE
 from tirlower.ir.nodes import callee, find, sequence, statements, with_body
+from tirlower.ir.rings import Slot
 from tirlower.ir.syncs import Sync
 
 HAND_THREADED = "hand_threaded"  # TVM's attribute for code whose author has placed every barrier
@@ -89,7 +90,7 @@ class KernelTree:
         self.terms = Terms()
         self.nodes: list[Node] = []
         self._aliases = pointer_aliases(body)
-        self._filling: set[tirx.Buffer] = set()
+        self._filling: dict[tirx.Buffer, set[Slot]] = {}  # the tiles that have been acquired, and in which slot
         self.top = self._read(body, None)
         self.mark_what_matters()
         wanted = [expr for node in self.nodes for expr in _wanted_expressions(node)]
@@ -163,17 +164,25 @@ class KernelTree:
                 self._read_statement(node, stmt)
         return nodes
 
+    def _fills(self, write: Access, stmt: tirx.Stmt) -> bool:
+        """A late step may change the slot before, while the next one is being filled."""
+        if write.buffer not in self._filling:
+            return False
+        acquired, written = self._filling[write.buffer], _slots_in(stmt)
+        return not acquired or not written or bool(acquired & written)
+
     def _read_statement(self, node: Node, stmt: tirx.Stmt) -> None:
         if Sync.match(stmt) and effects.ordering(stmt.body):
             stmt = stmt.body
         for access in effects.accesses(stmt, self._aliases, self.tensors):
-            in_channel = access.completion is Completion.CHANNEL or (access.writes and access.buffer in self._filling)
+            in_channel = access.completion is Completion.CHANNEL or (access.writes and self._fills(access, stmt))
             (node.channel_accesses if in_channel else node.accesses).append(access)
         node.ordering = effects.ordering(stmt)
         if isinstance(node.ordering, ops.ChannelAcquire):
-            self._filling.update(effects.channel_tiles(node.ordering))
+            self._filling |= dict.fromkeys(effects.channel_tiles(node.ordering), _slots_in(stmt))
         elif isinstance(node.ordering, ops.ChannelCommit | ops.ChannelWait):
-            self._filling.difference_update(effects.channel_tiles(node.ordering))
+            for tile in effects.channel_tiles(node.ordering):
+                self._filling.pop(tile, None)
         elif node.is_attribute(ROLE):
             self._filling.clear()
         if isinstance(stmt, tirx.IfThenElse):
@@ -283,3 +292,7 @@ def _wanted_expressions(node: Node) -> Iterator[ir.Expr]:
         yield from (condition for condition, _ in access.conditions)
         if access.rows:
             yield access.rows[1]
+
+
+def _slots_in(stmt: tirx.Stmt) -> set[Slot]:
+    return {Slot.of(slot.expr()) for slot in ops.RingSlot.find(stmt)}
