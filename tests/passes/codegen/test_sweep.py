@@ -7,14 +7,22 @@ from tvm import tirx
 
 import tirlower
 from tests.passes.codegen.sweep import TYPES, WIDTHS, Case, Sweep, cases, compositions, scalar_arguments
+from tirlower.driver import nvrtc
 from tirlower.passes.codegen.on_cpu import compile_for_cpu
 
 
 @pytest.mark.filterwarnings("ignore:ptxas")  # unoptimised code spills
 @pytest.mark.parametrize("dtype", TYPES)
-def test_every_operation_compiles_at_every_width_and_is_right_in_the_simulator(dtype):
-    sweep = Sweep(dtype, [*itertools.product(cases(dtype), WIDTHS), *compositions(dtype, 20)])
-    kernel = tirlower.build(sweep.function(), nvrtc_options=["--Ofast-compile=max"])
+@pytest.mark.parametrize("stops_at_ptx", [False, True], ids=["1, 2 and 4 lanes", "the other widths"])
+def test_every_operation_compiles_and_is_right_in_the_simulator(dtype, stops_at_ptx, monkeypatch):
+    """The assembler takes four fifths of the time, and meets the same instructions at every width."""
+    widths = [lanes for lanes in WIDTHS if (lanes not in (1, 2, 4)) == stops_at_ptx]
+    runs = [*itertools.product(cases(dtype), widths), *compositions(dtype, 0 if stops_at_ptx else 20)]
+    if stops_at_ptx:
+        ptx = "--gpu-architecture=compute_90a"
+        monkeypatch.setattr(nvrtc, "compile_cuda", lambda source, options, _: nvrtc._compile(source, [ptx, *options]))
+    sweep = Sweep(dtype, runs)
+    kernel = tirlower.build(sweep.function(), nvrtc_options=["--Ofast-compile=max"], use_cache=False)
     kernel.simulate(*(arrays := sweep.arrays()))
     assert not sweep.mistakes(arrays)
 
