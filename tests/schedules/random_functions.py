@@ -164,7 +164,8 @@ class Function:
         factors = [a, b, *[self.load(rng.choice([("vi", "M"), ("vj", "N")]), values=(-1, 2))] * (rng.random() < 0.1)]
         if depth == "K" and "split_k=2" not in self.config and rng.random() < 0.06:
             across = rng.choice([("vj", "N"), ("vj // 128", 1)])
-            factors += [self.load(side, ("vk // 32", 2), values=(-1, 2)) for side in (("vi", "M"), across)]
+            blocks = max(-(-self.sizes["K"] // 32), 2)
+            factors += [self.load(side, ("vk // 32", blocks), values=(-1, 2)) for side in (("vi", "M"), across)]
         rng.shuffle(factors)
         accumulates = rng.random() < 0.08
         total = self.element(self.params if accumulates else self.temporaries, [("vi", "M"), ("vj", "N")], F32)
