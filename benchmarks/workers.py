@@ -7,7 +7,7 @@ set up again, one at a time, and timed.
 
 import faulthandler
 import gc
-import multiprocessing
+import multiprocessing.util
 import os
 import queue
 import time
@@ -115,6 +115,13 @@ def _set_up() -> None:
     import torch._dynamo
 
     torch._dynamo.config.recompile_limit = 64  # a peer is one function, compiled for each of many shapes
+    multiprocessing.util.Finalize(None, _end_children, exitpriority=0)
+
+
+def _end_children() -> None:
+    """A worker waits for its children before `atexit`, which is where a peer closes the pool that it compiles in."""
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 def _attempt(point: Point, patience: float, is_timed: bool) -> Any:

@@ -1,13 +1,17 @@
-"""The command that writes the manual's figures, from saved results."""
+"""The command that writes the manual's figures: its pages, from saved results, and its workers."""
 
 import json
+import multiprocessing.connection
+import os
 import sys
+import time
 
 import pytest
 
 pytest.importorskip("torch")
 from benchmarks import __main__ as command
 from benchmarks import pages
+from benchmarks.workers import Batch, Workers
 
 BLOCK = "<!-- measured: {} -->\nstale\n<!-- /measured -->\n"
 
@@ -45,3 +49,18 @@ def test_a_failed_point_is_named_and_costs_only_its_own_figure(tmp_path, monkeyp
     assert "    ALiBi: Its process died or hung.\n" in page.read_text()
     row = "(docs/speed.md#attention-forward) | The faster of cuDNN and FlashAttention-4 | 2 | 2.00 | 0.50 |"
     assert row in readme.read_text()
+
+
+def point_that_leaves_a_process():
+    """As a peer does that compiles in a pool of its own."""
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=[300]).start()
+    return os.getpid
+
+
+def test_a_worker_ends_although_a_peer_left_processes_in_it():
+    batch = Batch({"point": point_that_leaves_a_process})
+    with Workers() as workers:
+        workers.rehearse([batch])
+        [(_, pid)] = workers.measure(batch)
+        [worker] = [child for child in multiprocessing.active_children() if child.pid == pid]
+    assert multiprocessing.connection.wait([worker.sentinel], timeout=60)
